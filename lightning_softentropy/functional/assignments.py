@@ -1,0 +1,139 @@
+"""Soft assignment of vectors to points."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .calibration import calibrated_scale
+from .numerics import full_precision, to_device, working_dtype
+from .points import unit
+
+Scale = float | Literal["calibrated"]
+
+
+def check_scale(scale: Scale) -> None:
+    """Refuse a scale that is neither positive nor ``"calibrated"``."""
+    if scale != "calibrated" and (isinstance(scale, str) or not scale > 0):
+        raise ValueError(f'scale must be a positive number, math.inf or "calibrated", got {scale!r}.')
+
+
+def flatten_positions(z: Tensor, mask: Tensor | None, dim: int | None = None) -> tuple[Tensor, Tensor | None]:
+    """Check vectors and their mask, and return them as ``(positions, dim)`` and boolean ``(positions,)``."""
+    if not isinstance(z, Tensor) or not z.is_floating_point():
+        got = z.dtype if isinstance(z, Tensor) else type(z).__name__
+        raise TypeError(f"z must be a floating-point tensor of shape (..., dim), got {got}. Pass one hidden state.")
+    if z.ndim == 0 or z.shape[-1] == 0 or dim not in (None, z.shape[-1]):
+        raise ValueError(f"z must have shape (..., {dim or 'dim'}), got {tuple(z.shape)}. The width comes last.")
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != z.shape[:-1]:
+            got_mask = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+            raise ValueError(f"mask must have shape {tuple(z.shape[:-1])}, one entry a vector of z, got {got_mask}.")
+        mask = to_device(mask, z.device).reshape(-1).bool()
+    return z.reshape(-1, z.shape[-1]), mask
+
+
+def check_points(points: Tensor) -> None:
+    """Refuse points of another form than ``sample_points`` gives."""
+    if points.ndim != 3 or points.shape[2] < 2 or not points.is_floating_point():
+        raise ValueError(
+            "points must be floats of shape (slices, slice width, num_points >= 2), as sample_points gives them, "
+            f"got {points.dtype} of shape {tuple(points.shape)}."
+        )
+
+
+class _Logits(torch.autograd.Function):
+    """``scale * cos(z, points)``. Dividing the scores by the norm means that no normalised copy of z is ever made."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, points: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+        slices, width, _ = points.shape
+        wide = z.to(points.dtype).reshape(-1, slices, width)
+        with full_precision(z.device):
+            logits = torch.bmm(wide.transpose(0, 1), points).transpose(0, 1)  # (positions, slices, points)
+        norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        # A zero vector has cosine 0 with every point. A norm that overflows gives NaN (0 * inf), not the same.
+        inverse = torch.where(norm == 0, 0.0, norm.reciprocal() + 0 * norm)
+        logits = torch.mul(logits, scale * inverse, out=logits if slices == 1 else logits.new_empty(logits.shape))
+        if mask is not None:  # padding may hold anything, NaN included
+            logits.masked_fill_(~mask[:, None, None], 0.0)
+        ctx.save_for_backward(z, points, logits, inverse, mask)
+        ctx.scale = scale
+        return logits
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        z, points, logits, inverse, mask = ctx.saved_tensors
+        slices, width, _ = points.shape
+        wide = z.reshape(-1, slices, width)
+        grad_points = None
+        # The gradient grows as 1 / norm, past the range of float16 for its very shortest vectors.
+        gain = inverse.clamp(max=1 / torch.finfo(z.dtype).eps) if z.dtype == torch.float16 else inverse
+        along = (grad * logits).sum(-1, keepdim=True) * inverse * gain
+        with full_precision(z.device):
+            grad_z = (wide * -along).contiguous()
+            grad_z.transpose(0, 1).baddbmm_((grad * (ctx.scale * gain)).transpose(0, 1), points.mT)
+            if ctx.needs_input_grad[1]:
+                directions = wide * inverse if mask is None else torch.where(mask[:, None, None], wide * inverse, 0.0)
+                grad_points = ctx.scale * torch.einsum("nsw,nsb->swb", directions, grad)
+        grad_z = grad_z.reshape(z.shape).to(z.dtype)
+        if mask is not None:
+            grad_z.masked_fill_(~mask[:, None], 0.0)
+        return grad_z, grad_points, None, None
+
+
+def assign_tiles(
+    z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None = None, draws: int = 1
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield ``(rows, assignments)`` for ``(positions, dim)`` vectors, a tile at a time.
+
+    ``points`` are unit points on z's device, with ``draws`` sets side by side on their last axis. Assignments are
+    ``(rows, slices * draws, num_points)``, and 0 for masked rows. Tiles keep the work in the CPU's cache, and bound
+    the memory on any device.
+    """
+    slices, width, columns = points.shape
+    num_points = columns // draws
+    factor = calibrated_scale(width, num_points) if scale == "calibrated" else scale
+    points = points.to(working_dtype(z))
+    if torch.is_grad_enabled() and z.requires_grad:  # all is saved for backward, so tiles would only add a copy
+        size = max(len(z), 1)
+    else:
+        size = max((2**21 if z.device.type == "cpu" else 2**26) // (slices * (width + 4 * columns)), 1)
+    for start in range(0, max(len(z), 1), size):
+        rows = slice(start, min(start + size, len(z)))
+        keep = None if mask is None else mask[rows]
+        logits = _Logits.apply(z if size >= len(z) else z[rows], points, 1.0 if factor == math.inf else factor, keep)
+        logits = logits.reshape(len(logits), slices * draws, num_points)
+        if factor == math.inf:
+            nearest = (logits == logits.amax(-1, keepdim=True)) + 0 * logits  # keeps the dtype, the graph and NaN
+            p = nearest / nearest.sum(-1, keepdim=True)
+        else:
+            p = logits.softmax(-1)
+        yield rows, p if keep is None else p * keep[:, None, None]
+
+
+def assign(z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None = None) -> Tensor:
+    """Join the tiles of ``assign_tiles``."""
+    tiles = [p for _, p in assign_tiles(z, points, scale, mask)]
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+
+
+@torch.compiler.disable
+def soft_assign(z: Tensor, points: Tensor, scale: Scale = 100.0) -> Tensor:
+    """Return ``softmax(scale * cos(z, points))`` in each slice: ``(..., dim) -> (..., slices, num_points)``.
+
+    ``scale=math.inf`` assigns each vector to its nearest point. A zero vector is assigned to all points equally.
+
+    >>> soft_assign(torch.tensor([3.0, 0.0]), torch.eye(2)[None], scale=math.inf)
+    tensor([[1., 0.]])
+    """
+    check_scale(scale)
+    check_points(points)
+    slices, width, num_points = points.shape
+    flat, _ = flatten_positions(z, None, slices * width)
+    points = unit(to_device(points, z.device).to(working_dtype(z)))
+    return assign(flat, points, scale).reshape(*z.shape[:-1], slices, num_points)

@@ -1,0 +1,49 @@
+"""Precision and device rules that all the arithmetic follows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype to compute in: float32, or float64 for float64 input."""
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def sum_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype of long-running sums: float64 wherever the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor without making the host wait for a GPU."""
+    if tensor.device.type == "cpu" and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off autocast and reduced-precision matrix products, whose error the scale would multiply by 100."""
+    backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = backend.fp32_precision
+    reduced = before in ("tf32", "bf16")
+    if reduced:
+        backend.fp32_precision = "ieee"
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if reduced:
+            backend.fp32_precision = before
+
+
+def ratio(top: Tensor, bottom: Tensor, *, zero: float = 1e-6, otherwise: float = 0.0) -> Tensor:
+    """Divide, giving ``otherwise`` where the denominator is within ``zero`` of 0. NaN stays NaN.
+
+    Assignments are float32, so entropies below the default ``zero`` are rounding error, and their ratios noise.
+    """
+    vanishes = bottom.abs() <= zero
+    return torch.where(vanishes, otherwise, top / torch.where(vanishes, 1.0, bottom))
