@@ -1,0 +1,48 @@
+"""What ``softentropy analyze`` shows of its results: a printed table and a folder of figures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from ..reporting.figures import information_plane, layer_profiles
+from ..reporting.studies import save_figure, scaling_figure
+from .console import show, show_table
+from .results import Result, model_table
+
+_AXES = {"size": "parameters", "depth": "depth", "width": "width", "step": "step"}
+
+
+def show_summary(results: Sequence[Result]) -> None:
+    """The headline measures, one row a model, in each view."""
+    summary = pd.DataFrame({result.model: result.report.summary for result in results}).T
+    for title, prefix in (("Layers", ""), ("Subspaces", "subspace/")):
+        if prefix + "entropy" not in summary:
+            continue
+        columns = {("", "entropy"): summary[prefix + "entropy"]}
+        for measure in ("disentanglement", "share"):
+            for key in summary.columns[summary.columns.str.startswith(f"{prefix}{measure}/")]:
+                name = key.rpartition("/")[2]
+                if not name.startswith("next_") and (measure, name) not in (("share", "token"), ("share", "pos")):
+                    columns[measure, name] = summary[key]
+        show(f"\n{title} (adjusted; summary.csv has the plug-in values too)")
+        show_table(pd.DataFrame(columns))
+
+
+def draw_figures(results: Sequence[Result], folder: Path) -> None:
+    """Draw what these models and label sets allow, and remove figures left by an earlier choice of models."""
+    reports = {result.model: result.report for result in results}
+    models = model_table(results)
+    summary = pd.DataFrame({name: report.summary for name, report in reports.items()}).T
+    stderr = pd.DataFrame({name: report.stderr for name, report in reports.items()}).T
+    for name, axis in _AXES.items():
+        # Checkpoints of one size belong on the step axis; a lone model is still worth a picture.
+        varies = models[axis].nunique() > 1 or (name == "size" and models["step"].nunique() < 2)
+        for suffix, plugin in (("", False), ("_plugin", True)):
+            path = folder / f"{name}{suffix}.png"
+            path.unlink(missing_ok=True)
+            if varies:
+                save_figure(scaling_figure(models, summary, stderr, axis, plugin=plugin), path)
+    save_figure(layer_profiles(reports), folder / "layers.png")
+    if summary.columns.str.startswith("optimality/").any():
+        save_figure(information_plane(reports), folder / "information_plane.png")

@@ -1,0 +1,159 @@
+"""The work of ``softentropy analyze``: measure each model that has no saved result, then write tables and figures."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import typer
+from lightning.fabric import Fabric
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from .. import analyze
+from .analyze import Settings
+from .batching import make_batches
+from .console import UserError, first_line, is_first_process, note, report_error
+from .corpora import Corpus
+from .models import Source, find_models, load_model, load_tokenizer
+from .presenting import draw_figures, show_summary
+from .results import Result, ResultFolder, extreme_labels
+
+
+@dataclass
+class Study:
+    corpus: Corpus
+    settings: Settings
+    batch_tokens: int
+    allow_pickle: bool
+    trust_remote_code: bool
+
+    def run(self, names: Sequence[str], *, data: str, out: Path, accelerator: str, devices: int) -> None:
+        """A model that cannot be loaded is reported and passed over, and the exit status is then 1."""
+        transformers.logging.set_verbosity_error()  # else it lists the head's weights, which are left out on purpose
+        transformers.logging.disable_progress_bar()
+        folder = ResultFolder(out, asdict(self.settings), data)
+        fabric = _launch(accelerator, devices)
+        failures: list[UserError] = []
+
+        def fail(error: UserError) -> None:
+            failures.append(error)
+            if is_first_process():
+                report_error(str(error))
+
+        sources: dict[str, Source] = {}
+        for name in names:
+            try:
+                sources |= {source.name: source for source in find_models(name, allow_pickle=self.allow_pickle)}
+            except UserError as error:
+                fail(error)
+
+        results = []
+        for number, source in enumerate(sources.values(), start=1):
+            heading = f"[{number}/{len(sources)}] {source.name}"
+            saved = folder.load(source.name)
+            if saved is not None and saved.fingerprint == source.fingerprint():
+                note(f"{heading}: already measured")
+                results.append(saved)
+                continue
+            note(heading if saved is None else f"{heading}: its files have changed, so it is measured again")
+            try:
+                results.append(self._measure(source, fabric))
+            except UserError as error:
+                fail(error)
+                continue
+            if fabric.is_global_zero:
+                folder.save(results[-1])
+                folder.write_tables(results)
+
+        # Fabric kills the first process when another one fails, so only the first reports failure.
+        if not fabric.is_global_zero:
+            return
+        if results:
+            folder.write_tables(results)
+            show_summary(results)
+            draw_figures(results, out / "figures")
+            if others := folder.num_saved() - len(results):
+                note(f"{others} earlier result(s) in {out / 'models'} are not in the tables. Name them to add them.")
+            note(f"Wrote {out / 'summary.csv'}, with the other tables and the figures beside it.")
+        if failures:
+            raise typer.Exit(1)
+
+    def _measure(self, source: Source, fabric: Fabric) -> Result:
+        settings, fingerprint = self.settings, source.fingerprint()
+        model = load_model(
+            source, dtype=settings.dtype, allow_pickle=self.allow_pickle, trust_remote_code=self.trust_remote_code
+        )
+        tokenizer = load_tokenizer(source, settings.tokenizer, trust_remote_code=self.trust_remote_code)
+        config = model.config.get_text_config()
+        limits = (getattr(config, "max_position_embeddings", None), tokenizer.model_max_length)
+        max_length = min([settings.max_length, *(limit for limit in limits if limit and limit > 0)])
+        if max_length < settings.max_length:
+            note(f"{source.name} takes at most {max_length} tokens, so its sequences are cut there.")
+        batches = make_batches(
+            self.corpus,
+            tokenizer,
+            max_length=max_length,
+            batch_tokens=self.batch_tokens,
+            num_tokens=settings.num_tokens,
+        )
+        self._check_fit(source, config, batches)
+        try:
+            report = analyze(
+                model.to(fabric.device),
+                batches,
+                labels=settings.labels.split(","),
+                fabric=fabric if fabric.world_size > 1 else None,
+                progress=fabric.is_global_zero,
+                context=settings.context,
+                num_draws=settings.num_draws,
+                min_count=settings.min_count,
+                geometry=settings.geometry,
+                memory_budget=settings.memory_budget * 10**6,
+                decoder=settings.decoder,
+                num_points=settings.num_points,
+                scale=settings.scale if settings.scale == "calibrated" else float(settings.scale),
+                subspace_dim=settings.subspace_dim or None,
+                seed=settings.seed,
+            )
+        except ValueError as error:
+            raise UserError(f"{source.name}: {error}") from None
+        return Result(
+            model=source.name,
+            fingerprint=fingerprint,
+            family=config.model_type,
+            run=source.run,
+            step=source.step,
+            parameters=model.num_parameters(),
+            depth=len(report.layers) - 1,
+            width=config.hidden_size,
+            max_length=max_length,
+            report=replace(report, label_values={}),  # a value for every label would be most of the file
+            extreme_labels=extreme_labels(report, tokenizer, self.corpus.tag_names),
+        )
+
+    def _check_fit(self, source: Source, config: Any, batches: Sequence[dict[str, torch.Tensor]]) -> None:
+        subspace_dim = self.settings.subspace_dim
+        if subspace_dim and config.hidden_size % subspace_dim:
+            raise UserError(
+                f"{source.name} is {config.hidden_size} wide, which --subspace-dim {subspace_dim} does not divide. "
+                "Give a divisor, or 0 for no subspace view."
+            )
+        largest = max(int(batch["input_ids"].max()) for batch in batches)
+        if largest >= getattr(config, "vocab_size", largest + 1):
+            raise UserError(
+                f"{source.name} has {config.vocab_size} tokens, and the tokenizer gives id {largest}. "
+                "Name the model's own tokenizer with --tokenizer."
+            )
+
+
+def _launch(accelerator: str, devices: int) -> Fabric:
+    """With several devices, Fabric starts this command again in each further process."""
+    try:
+        fabric = Fabric(accelerator=accelerator, devices=devices)
+    except (ValueError, RuntimeError, MisconfigurationException) as error:
+        raise UserError(f"Cannot use --accelerator {accelerator} --devices {devices}: {first_line(error)}") from None
+    if devices > 1:
+        fabric.launch()
+    return fabric

@@ -1,0 +1,199 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from lightning_softentropy import analyze
+from lightning_softentropy.cli import study
+
+VERSION_1 = Path(__file__).parent / "results_v1"
+
+
+@pytest.fixture
+def measure(run, text, undrawn):
+    return lambda *args: run("analyze", "--data", text, "--out", "out", "--accelerator", "cpu", *args)
+
+
+def summary() -> pd.DataFrame:
+    return pd.read_csv("out/summary.csv", index_col="model")
+
+
+def test_writes_tables_and_figures_for_models_in_the_order_given(run, save_gpt, text):
+    save_gpt("wide", width=64, depth=2)
+    save_gpt("=narrow $x_$")
+    outcome = run("analyze", "./wide", "=narrow $x_$", "--data", text, "--out", "out")
+
+    assert outcome.code == 0
+    assert "disentanglement" in outcome.out and "./wide" in outcome.out
+    assert list(summary().index) == ["./wide", "'=narrow $x_$"]
+    assert {"entropy", "plugin/share/bigram", "subspace/share/residual", "optimality/trigram"} <= set(summary())
+    assert pd.read_csv("out/layers.csv")["layer"].tolist() == [0, 1, 2, 0, 1]
+    assert (pd.read_csv("out/stderr.csv")["entropy"] > 0).all()
+    assert pd.read_csv("out/models.csv")[["depth", "width"]].to_numpy().tolist() == [[2, 64], [1, 32]]
+    assert json.loads(Path("out/settings.json").read_text())["format_version"] == 1
+    figures = {path.stem for path in Path("out/figures").iterdir() if path.read_bytes().startswith(b"\x89PNG")}
+    assert figures >= {"size", "size_plugin", "depth", "width", "layers", "information_plane"}
+
+
+def test_values_are_those_of_the_python_function(measure, save_gpt, make_tokenizer, text):
+    model = save_gpt("gpt")
+    measure("gpt", "--labels", "token,bigram", "--batch-tokens", 50, "--scale", "calibrated", "--seed", 3)
+
+    batch = make_tokenizer()(text.read_text().splitlines(), padding=True, return_tensors="pt")
+    batch = {key: batch[key] for key in ("input_ids", "attention_mask")}
+    report = analyze(model, [batch], labels=("token", "bigram"), subspace_dim=32, scale="calibrated", seed=3)
+    for key, value in report.summary.items():
+        # Batching by length reorders the positions, and so the shuffles behind the adjusted values.
+        assert summary().at["gpt", key] == pytest.approx(value, abs=1e-5 if "plugin/" in key else 0.05), key
+
+
+def test_an_interrupted_study_is_picked_up(measure, save_gpt, monkeypatch):
+    save_gpt("a")
+    save_gpt("b", seed=1)
+    calls = []
+
+    def interrupt_the_second(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return analyze(*args, **kwargs)
+
+    monkeypatch.setattr(study, "analyze", interrupt_the_second)
+    assert measure("a", "b").code != 0
+    first = summary()
+    assert list(first.index) == ["a"]
+
+    assert measure("b", "a", "--batch-tokens", 64, "--scale", "1e2").code == 0
+    assert len(calls) == 3
+    assert list(summary().index) == ["b", "a"]
+    pd.testing.assert_series_equal(summary().loc["a"], first.loc["a"])
+    assert "1 earlier result" in measure("a").err
+
+
+def test_other_settings_or_text_neither_reuse_nor_overwrite(measure, save_gpt, text):
+    save_gpt("a")
+    measure("a")
+    before = {path: path.read_bytes() for path in Path("out").rglob("*.*")}
+
+    assert "--num-points was 50 and is now 20" in measure("a", "--num-points", 20).error
+    text.write_text("the cat sat on the mat and ran")
+    assert "another text" in measure("a").error
+    assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
+
+
+def test_a_folder_of_other_results_is_left_alone(measure, save_gpt):
+    save_gpt("a")
+    Path("out").mkdir()
+    Path("out/summary.csv").write_text("mine")
+    assert "no settings.json" in measure("a").error
+    assert Path("out/summary.csv").read_text() == "mine"
+
+
+def test_changed_weights_are_measured_again(measure, save_gpt):
+    save_gpt("a")
+    measure("a")
+    before = summary().at["a", "entropy"]
+    save_gpt("a", seed=1)
+    assert "files have changed" in measure("a").err
+    assert summary().at["a", "entropy"] != before
+
+
+@pytest.mark.parametrize("bad", ["nobody/nothing", "./missing", "missing.ckpt"])
+def test_an_unknown_model_fails_and_the_others_are_kept(measure, save_gpt, bad):
+    save_gpt("a")
+    assert bad in measure(bad, "a").error
+    assert list(summary().index) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--subspace-dim", 24], "--subspace-dim 24 does not divide"),
+        (["--labels", "token,colour"], "colour"),
+        (["--labels", "pos"], "CoNLL-U"),
+        (["--scale", "warm"], "--scale"),
+        (["--data", "missing.txt"], "no such file"),
+        (["--accelerator", "abacus"], "abacus"),
+    ],
+)
+def test_a_wrong_option_gets_one_line_and_does_not_claim_the_folder(measure, save_gpt, options, message):
+    save_gpt("a")
+    assert message in measure("a", *options).error
+    assert not list(Path("out").glob("*"))
+
+
+def test_a_missing_extra_is_named(measure, monkeypatch):
+    monkeypatch.delitem(sys.modules, study.__name__)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "`hf` extra" in measure("a").error
+
+
+def test_parts_of_speech_become_a_label_set(measure, save_gpt, text):
+    save_gpt("a")
+    sentences = [
+        "".join(f"{i}\t{word}\t_\t{word.upper()}\t_\t_\t_\t_\t_\t_\n" for i, word in enumerate(line.split(), start=1))
+        for line in text.read_text().splitlines()
+    ]
+    Path("tagged.conllu").write_text("\n".join(sentences))
+    assert measure("a", "--data", "tagged.conllu", "--labels", "token,pos").code == 0
+    # Each word here has a tag of its own, so the two sets are the same.
+    row = summary().loc["a"]
+    assert row["plugin/disentanglement/pos"] == pytest.approx(row["plugin/disentanglement/token"], abs=1e-5)
+    labels = pd.read_csv("out/labels.csv", index_col="label")
+    assert labels.at["CAT", "count"] == labels.at["cat", "count"] == text.read_text().split().count("cat")
+
+
+def test_checkpoints_give_a_row_each_and_a_step_figure(measure, make_gpt, make_tokenizer):
+    make_tokenizer().save_pretrained("run")
+    for step in (100, 20):
+        make_gpt(seed=step).save_pretrained(f"run/checkpoint-{step}")
+    assert measure("run", "--subspace-dim", 0, "--labels", "token").code == 0
+    assert list(summary().index) == ["run/checkpoint-20", "run/checkpoint-100"]
+    assert {path.stem for path in Path("out/figures").iterdir()} == {"step", "step_plugin", "layers"}
+
+
+def test_a_tokenizer_too_large_for_the_model_is_refused(measure, save_gpt, make_tokenizer, text):
+    save_gpt("a")
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["zebra"])
+    tokenizer.save_pretrained("larger")
+    text.write_text("the zebra sat on a mat")
+    assert "--tokenizer" in measure("a", "--tokenizer", "larger").error
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_two_processes_give_the_values_of_one(measure, save_gpt, text):
+    save_gpt("a")
+    options = ["--batch-tokens", "64", "--labels", "token,bigram"]
+    measure("a", *options)
+    command = [sys.executable, "-m", "lightning_softentropy.cli", "analyze", "a", "./missing", "--data", str(text)]
+    command += ["--out", "two", "--accelerator", "cpu", "--devices", "2", *options]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+    assert (done.returncode, done.stderr.count("Error: ./missing")) == (1, 1), done.stderr
+    pd.testing.assert_frame_equal(pd.read_csv("two/summary.csv", index_col="model"), summary(), atol=1e-5)
+
+
+def test_version_1_results_open(run, undrawn):
+    """The folder was written by the first release, and is never regenerated."""
+    shutil.copytree(VERSION_1, "out")
+    expected = summary()
+    Path("out/summary.csv").unlink()
+
+    # No such model exists here, so the command can only succeed by reusing the saved result.
+    options = ["--labels", "token,bigram", "--subspace-dim", 0, "--data", "out/text.txt", "--out", "out"]
+    assert run("analyze", "example/tiny", *options).code == 0
+    pd.testing.assert_frame_equal(summary(), expected)
+
+
+@pytest.mark.parametrize(("content", "message"), [('{"format_version": 2}', "format version 2"), ("{", "damaged")])
+def test_unreadable_settings_are_refused(measure, content, message):
+    Path("out").mkdir()
+    Path("out/settings.json").write_text(content)
+    assert message in measure("a").error

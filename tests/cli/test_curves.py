@@ -1,0 +1,73 @@
+import math
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from torch.utils.tensorboard import SummaryWriter
+
+from lightning_softentropy.cli.events import read_runs
+
+TOKEN = {0: 0.3, 1: 0.5, 10: 0.7, 100: 0.6, 200: 0.55}
+
+
+def log(folder, token=TOKEN, offset=0.0, prefix="structure"):
+    with SummaryWriter(folder) as writer:
+        for step, value in token.items():
+            writer.add_scalar(f"{prefix}/disentanglement/token", value + offset, step)
+            writer.add_scalar(f"{prefix}/share/bigram", step / 1000, step)
+            writer.add_scalar(f"{prefix}_plugin/share/bigram", 1 - step / 1000, step)
+            writer.add_scalar(f"{prefix}_stderr/share/bigram", 0.01, step)
+
+
+def test_mean_band_trend_and_peak(run):
+    for seed, offset in enumerate([-0.01, 0, 0.01]):
+        log(f"logs/version_{seed}", offset=offset)
+    outcome = run("curves", "logs", "logs/version_1")
+
+    assert "disentanglement/token peaks at step 10 (each run: 10, 10, 10)" in outcome.out
+    peak = pd.read_csv("curves/curves.csv", index_col=["key", "step"]).loc["disentanglement/token", 10]
+    margin = 4.3027 * 0.01 / math.sqrt(3)  # Student's t at two degrees of freedom
+    assert peak.to_dict() == pytest.approx(
+        {"mean": 0.7, "low": 0.7 - margin, "high": 0.7 + margin, "runs": 3}, abs=1e-5
+    )
+    rho = pd.read_csv("curves/trends.csv", index_col="key")["rho"].to_dict()
+    assert rho == pytest.approx({"disentanglement/token": 0.6, "share/bigram": 1, "plugin/share/bigram": -1})
+    assert Path("curves/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_steps_that_a_run_lacks_are_left_out_and_named(run, undrawn):
+    log("long")
+    log("short", {0: 0.1, 1: 0.2, 10: 0.3, 100: math.nan})
+    outcome = run("curves", "long", "short")
+    assert "short has NaN or missing values from step 100" in outcome.err
+    assert "the first being 200" in outcome.err
+    curves = pd.read_csv("curves/curves.csv")
+    assert curves[curves["key"] == "disentanglement/token"]["step"].tolist() == [0, 1, 10]
+
+
+def test_a_resumed_run_is_one_run(run):
+    log("logs/version_0")
+    log("logs/version_1", {100: 0.25, 300: 0.5})
+    [table] = read_runs([Path("logs")], "structure").values()
+    assert table["disentanglement/token"].to_dict() == pytest.approx({0: 0.3, 1: 0.5, 10: 0.7, 100: 0.25, 300: 0.5})
+
+    log("logs/version_2")
+    assert "could continue any of 2 runs" in run("curves", "logs").error
+
+
+def test_no_point_of_a_long_run_is_dropped():
+    with SummaryWriter("logs", max_queue=20_000) as writer:
+        for step in range(10_050):
+            writer.add_scalar("structure/entropy", 0.5, step)
+    assert len(read_runs([Path("logs")], "structure")["logs"]) == 10_050
+
+
+def test_unusable_logs_get_one_line(run, undrawn):
+    Path("empty").mkdir()
+    log("teacher", prefix="teacher")
+    log("once", {0: 0.5})
+    assert "not a folder" in run("curves", "missing").error
+    assert "no TensorBoard event file" in run("curves", "empty").error
+    assert "at least two steps" in run("curves", "once").error
+    assert "--prefix" in run("curves", "teacher").error
+    assert run("curves", "teacher", "--prefix", "teacher").code == 0

@@ -1,0 +1,127 @@
+import argparse
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import BertConfig, BertForMaskedLM
+
+from lightning_softentropy.cli.console import UserError
+from lightning_softentropy.cli.models import find_models, load_model, load_tokenizer
+
+
+def save_checkpoint(path, model, step=0, **extra):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    weights = {f"model.{key}": value for key, value in model.state_dict().items()}
+    hyper_parameters = {"config": model.config.to_dict(), **extra}
+    torch.save({"state_dict": weights, "global_step": step, "hyper_parameters": hyper_parameters}, path)
+
+
+def load(name, **options):
+    [source] = find_models(name, allow_pickle=options.get("allow_pickle", False))
+    return load_model(source, **options)
+
+
+def assert_same_states(loaded, original):
+    ids = torch.arange(12)[None]
+    torch.testing.assert_close(loaded(ids).last_hidden_state, original.base_model(ids).last_hidden_state)
+
+
+def test_a_lightning_run_gives_its_checkpoints_in_step_order(make_gpt, make_tokenizer):
+    models = {step: make_gpt(seed=step) for step in (100, 20)}
+    for step, model in models.items():
+        save_checkpoint(f"run/version_0/checkpoints/step={step}.ckpt", model, step)
+    save_checkpoint("run/version_0/checkpoints/last.ckpt", models[100], 100)
+    make_tokenizer().save_pretrained("run/version_0/tokenizer")
+
+    sources = find_models("run")
+    assert [Path(source.name).name for source in sources] == ["step=20.ckpt", "step=100.ckpt"]
+    for source in sources:
+        assert_same_states(load_model(source), models[source.step])
+        assert load_tokenizer(source).get_vocab() == make_tokenizer().get_vocab()
+
+
+def test_a_run_with_one_checkpoint_keeps_the_name_as_typed():
+    size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    bert = BertForMaskedLM(BertConfig(vocab_size=16, **size)).eval()
+    save_checkpoint("run/checkpoints/last.ckpt", bert)
+    assert [source.name for source in find_models("run/")] == ["run/"]
+    assert_same_states(load("run/"), bert)
+
+
+def test_hub_revisions_load_their_own_weights(save_gpt):
+    repository = Path("hub/models--lab--tiny")
+    (repository / "refs").mkdir(parents=True)
+    models = {}
+    for seed, revision in enumerate(["main", "step512"]):
+        models[revision] = save_gpt(repository / "snapshots" / (str(seed) * 40), seed=seed)
+        (repository / "refs" / revision).write_text(str(seed) * 40)
+
+    assert_same_states(load("lab/tiny"), models["main"])
+    assert_same_states(load("lab/tiny@step512"), models["step512"])
+    [source] = find_models("lab/tiny@step512")
+    assert (source.step, len(load_tokenizer(source))) == (512, 16)
+    with pytest.raises(UserError, match="lab/tiny@step7"):
+        load("lab/tiny@step7")
+
+
+def test_pickled_objects_load_only_when_asked(make_gpt):
+    model = make_gpt()
+    save_checkpoint("a.ckpt", model, args=argparse.Namespace(lr=1))
+    with pytest.raises(UserError, match="--allow-pickle"):
+        load("a.ckpt")
+    assert_same_states(load("a.ckpt", allow_pickle=True), model)
+
+
+def test_bin_weights_load_if_they_hold_only_tensors(make_gpt):
+    model = make_gpt()
+    model.config.save_pretrained("old")
+    torch.save(model.state_dict(), "old/pytorch_model.bin")
+    assert_same_states(load("old"), model)
+
+    torch.save({**model.state_dict(), "args": argparse.Namespace()}, "old/pytorch_model.bin")
+    with pytest.raises(UserError, match="--allow-pickle"):
+        load("old")
+
+
+def test_a_models_own_code_is_not_run(save_gpt):
+    save_gpt("custom")
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    Path("custom/config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    Path("custom/own.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        load("custom")
+    assert not Path("ran").exists()
+
+
+def test_missing_weights_are_never_filled_at_random(save_gpt, make_gpt):
+    save_gpt("a")
+    make_gpt(depth=2).config.save_pretrained("a")
+    with pytest.raises(UserError, match=r"lacks \d+ weights"):
+        load("a")
+
+
+def test_a_model_does_not_borrow_a_neighbours_tokenizer(make_gpt, make_tokenizer):
+    make_gpt().save_pretrained("a")
+    make_tokenizer().save_pretrained("tokenizer")
+    [source] = find_models("a")
+    with pytest.raises(UserError, match="--tokenizer"):
+        load_tokenizer(source)
+    assert len(load_tokenizer(source, "tokenizer")) == 16
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("empty", "holds no model"),
+        ("cut.ckpt", "cannot be read as a Lightning checkpoint"),
+        ("bare.ckpt", "does not say which model"),
+        ("empty@step1", "only Hub models have revisions"),
+    ],
+)
+def test_what_is_no_model_is_named(name, message):
+    Path("empty").mkdir()
+    torch.save({"state_dict": {}}, "bare.ckpt")
+    Path("cut.ckpt").write_bytes(Path("bare.ckpt").read_bytes()[:100])
+    with pytest.raises(UserError, match=message):
+        find_models(name)
