@@ -28,7 +28,7 @@ class Estimator:
 
     Args:
         num_points: Points on the sphere of each slice.
-        scale: What cosines are multiplied by before the softmax, ``"calibrated"``, or ``math.inf`` for the nearest point.
+        scale: The cosines' factor in the softmax, ``"calibrated"``, or ``math.inf`` for the nearest point.
         subspace_dim: Width of the contiguous slices that are measured alone and then averaged.
         seed: Seed of the points and the shuffles.
         points: One's own points, ``(slices, slice width, num_points)``, in place of drawn ones.

@@ -25,6 +25,7 @@ class Level:
     parent: "Level | None" = None
     column: Tensor | None = None  # the label column that splits the parent, for every position
     sequences: Tensor | None = None  # for labels of whole sequences: the sequence of every position
+    seed: int = 0  # the root's
     children: "list[Level]" = field(default_factory=list)
 
     @cached_property
@@ -50,24 +51,25 @@ class Level:
         if self.sequences is None:
             return among.order, self.ids
         # The positions of a sequence resemble each other whatever its label, so whole sequences swap labels.
-        present, member, group = self._sequence_groups
-        first_seen = torch.full((len(self.sequences),), len(among.order)).scatter_reduce_(
-            0, self.sequences[among.order], torch.arange(len(among.order)), "amin"
-        )
-        return self.order, group[first_seen[present].argsort()][member]
+        member, group = self._sequence_groups
+        return self.order, group[_permutation(len(group), self.root.seed)][member]
 
     @cached_property
     def repeated(self) -> Tensor:
         """Whether each group's label occurs more than once: at several positions, or in several sequences."""
         if self.sequences is None:
             return self.counts > 1
-        return self._sequence_groups[2].bincount(minlength=len(self.counts)) > 1
+        return self._sequence_groups[1].bincount(minlength=len(self.counts)) > 1
 
     @cached_property
-    def _sequence_groups(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _sequence_groups(self) -> tuple[Tensor, Tensor]:
         assert self.sequences is not None
         present, member = self.sequences[self.order].unique(return_inverse=True)
-        return present, member, torch.empty_like(present).scatter_(0, member, self.ids)
+        return member, torch.empty_like(present).scatter_(0, member, self.ids)
+
+
+def _permutation(length: int, seed: int) -> Tensor:
+    return torch.randperm(length, generator=torch.Generator().manual_seed(derive_seed(seed, Stream.SAMPLE, "shuffle")))
 
 
 def group(labels: Mapping[str, Tensor], seed: int, sequences: Mapping[str, Tensor] | None = None) -> dict[str, Level]:
@@ -85,9 +87,8 @@ def group(labels: Mapping[str, Tensor], seed: int, sequences: Mapping[str, Tenso
         level = next((root for where, root in roots if torch.equal(where, labelled)), None)
         if level is None:
             positions = labelled.nonzero()[:, 0]
-            generator = torch.Generator().manual_seed(derive_seed(seed, Stream.SAMPLE, "shuffle"))
-            order = positions.index_select(0, torch.randperm(len(positions), generator=generator))
-            level = Level(order, torch.zeros_like(order), torch.tensor([len(order)]))
+            order = positions.index_select(0, _permutation(len(positions), seed))
+            level = Level(order, torch.zeros_like(order), torch.tensor([len(order)]), seed=seed)
             roots.append((labelled, level))
         for column in rows.unbind(1):
             level = level.split(column, (sequences or {}).get(name))

@@ -27,6 +27,7 @@ class Block:
     plain: Tensor  # each kept label's weight in a plain mean over labels
     weights: Tensor  # how many labels each kept label stands for
     examples: Tensor  # a position of each kept label
+    num_positions: int  # that have a label
     coverage: float
     has_labels: bool  # whether any label reaches min_count
 
@@ -115,6 +116,7 @@ class Plan:
                     plain=weights * counted[kept] / max(num_counted, 1),
                     weights=weights,
                     examples=level.order[level.counts.cumsum(0)[kept] - 1],
+                    num_positions=len(level.order),
                     coverage=int((level.counts * level.repeated).sum()) / max(len(level.order), 1),
                     has_labels=num_counted > 0,
                 )

@@ -89,8 +89,9 @@ def measures(plan: Plan, rows: Rows) -> dict[str, Tensor]:
     return {prefix + key: pair[form] for form, prefix in enumerate(["", "plugin/"]) for key, pair in both.items()}
 
 
-def label_variation(plan: Plan, rows: Rows, name: str) -> tuple[Tensor, Tensor]:
-    """Return the adjusted and the plug-in variation of each kept label of a set, as means over slices."""
+def label_variation(plan: Plan, rows: Rows, name: str) -> Tensor:
+    """Return ``(3, kept labels)`` for a set: each label's count, adjusted variation and plug-in variation."""
     block = plan.blocks[plan.sets[name]]
     left = ratio(rows.gap[block.real].mean(1), rows.gap[block.among_all].mean(1), otherwise=1.0)
-    return rows.own[block.real].mean(1) + rows.gap[block.labelled].mean() * left, rows.entropy[block.real].mean(1)
+    adjusted = rows.own[block.real].mean(1) + rows.gap[block.labelled].mean() * left
+    return torch.stack([rows.count[block.real].mean(1), adjusted, rows.entropy[block.real].mean(1)])

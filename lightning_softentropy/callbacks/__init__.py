@@ -1,0 +1,1 @@
+"""The monitor and the regulariser, for Lightning and for the Trainer of transformers."""

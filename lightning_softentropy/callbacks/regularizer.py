@@ -1,0 +1,144 @@
+"""The Lightning callback that adds a soft-entropy term to the loss."""
+
+import math
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from ..functional.estimator import EstimatorOptions
+from ..losses import SoftEntropyLoss
+from ..probing.options import Layers
+from .base import Callback
+from .monitor import StructureMonitor
+from .penalty import Penalty, Weight
+
+
+class EntropyRegularizer(Callback):
+    """Adds ``weight * SoftEntropyLoss`` on chosen layers to the loss, with no change to the LightningModule.
+
+    It logs ``<prefix>/term`` and ``<prefix>/entropy``. The loss that the module logs stays its own.
+
+    Args:
+        weight: A number, or a function of the optimiser steps completed. Positive spreads the representations, and
+            negative compresses them.
+        layers: Indexes as in transformers' ``hidden_states``, module names, or patterns. Their losses are averaged.
+        target: See :class:`SoftEntropyLoss`, as for ``resample`` and ``options``.
+        warmup_steps: Steps over which the weight rises from 0.
+        stop_step: The step from which the weight is 0.
+        submodule: The model to regularise, in a module that holds several.
+        decoder: Regularise the decoder of an encoder-decoder model.
+        pad_token_id: The padding token, where neither a mask nor the model names it.
+        prefix: The group of the logged values. Two regularisers need different ones.
+    """
+
+    def __init__(
+        self,
+        weight: Weight = 0.1,
+        *,
+        layers: Layers = (-1,),
+        target: float | None = None,
+        resample: bool = True,
+        warmup_steps: int = 0,
+        stop_step: int | None = None,
+        submodule: str | None = None,
+        decoder: bool = False,
+        pad_token_id: int | None = None,
+        prefix: str = "regularizer",
+        **options: Unpack[EstimatorOptions],
+    ) -> None:
+        if not callable(weight) and not (isinstance(weight, int | float) and math.isfinite(weight)):
+            raise ValueError(f"weight must be a finite number or a function of the step, got {weight!r}.")
+        if warmup_steps < 0 or (stop_step or 0) < 0:
+            raise ValueError(f"warmup_steps and stop_step cannot be negative, got {warmup_steps} and {stop_step}.")
+        self.weight = weight
+        self.warmup_steps = warmup_steps
+        self.stop_step = stop_step
+        self.prefix = prefix
+        self.loss = SoftEntropyLoss(target=target, resample=resample, **options)
+        self._where = (layers, submodule, decoder, pad_token_id)
+        self.penalty: Penalty | None = None
+        self.values: dict[str, Tensor] = {}  # of the latest batch, by tag
+        self._missed = False
+
+    @property
+    def state_key(self) -> str:
+        return f"EntropyRegularizer[{self.prefix}]"
+
+    def weight_at(self, step: int) -> float:
+        """Return the weight after ``step`` optimiser steps."""
+        if self.stop_step is not None and step >= self.stop_step:
+            return 0.0
+        weight = self.weight(step) if callable(self.weight) else self.weight
+        return weight * min(step / self.warmup_steps, 1) if self.warmup_steps else weight
+
+    def attach(self, root: nn.Module, world_size: int, others: list[Any]) -> None:
+        """Hook a model, beside the run's other callbacks."""
+        mine = self.loss.estimator.points
+        for other in others:
+            theirs = other.tracker.settings.points if isinstance(other, StructureMonitor) else None
+            if mine is not None and theirs is not None and torch.equal(mine.cpu(), theirs.cpu()):
+                raise ValueError(
+                    "The model would be trained on the monitor's points=, which it would learn. Change one."
+                )
+        self.detach()
+        self.loss.sync = world_size > 1
+        self.penalty = Penalty(root, self.loss, *self._where)
+
+    def detach(self) -> None:
+        """Take the hooks off."""
+        if self.penalty is not None:
+            self.penalty.end()
+            self.penalty.tap.remove()
+        self.penalty = None
+
+    def term(self, step: int) -> Tensor | None:
+        """Return the weighted loss of the captured batch, or None at weight 0."""
+        assert self.penalty is not None
+        if not (weight := self.weight_at(step)):
+            self.penalty.end()
+            self.values = {f"{self.prefix}/term": torch.zeros(())}
+            return None
+        loss, entropy = self.penalty.take(step)
+        term = weight * loss
+        self.values = {f"{self.prefix}/term": term.detach(), f"{self.prefix}/entropy": entropy}
+        return term
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self.attach(pl_module, trainer.world_size, trainer.callbacks)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_counting(trainer)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        assert self.penalty is not None
+        self.penalty.begin(batch)
+        self.values, self._missed = {}, False
+
+    @torch.compiler.disable
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if self.penalty is None or not self.penalty.tap.active:  # a batch's term is used once
+            return
+        if not pl_module.automatic_optimization and not self.penalty.ready():  # a later backward may be the model's
+            self._missed = True
+            return
+        self._missed = False
+        if (term := self.term(self._step)) is not None:
+            # Lightning has divided and scaled the loss already, and a second backward would break DDP.
+            term = term / trainer.accumulate_grad_batches
+            scaler = getattr(trainer.precision_plugin, "scaler", None)
+            loss.add_(term if scaler is None else scaler.scale(term))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        assert self.penalty is not None
+        self.penalty.end()
+        if self._missed:
+            raise self.penalty.nothing_captured()
+        pl_module.log_dict(self.values, on_step=True, on_epoch=False, batch_size=1)
+        self._count(trainer)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.detach()
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self.detach()

@@ -1,0 +1,1 @@
+"""The one measuring path: from a model and batches to a Report."""

@@ -1,0 +1,102 @@
+"""Batches of any shape: mappings, tuples, dataclasses and bare tensors."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Key = str | int
+_INPUT_KEYS = ("input_ids", "token_ids", "tokens", "ids", "idx", "src", "x", "inputs", "input", "pixel_values")
+
+
+def map_leaves(fn: Callable[[Any], Any], batch: Any) -> Any:
+    """Rebuild a batch around ``fn(leaf)``, with every mapping a dict. A list of strings or numbers is one leaf."""
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping | type):
+        batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    if isinstance(batch, Mapping):
+        return {key: map_leaves(fn, value) for key, value in batch.items()}
+    if isinstance(batch, tuple | list) and not all(isinstance(item, str | int | float) for item in batch):
+        return _like(batch, [map_leaves(fn, item) for item in batch])
+    return fn(batch)
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    """Rebuild a batch around ``fn(tensor)``."""
+    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, batch)
+
+
+def cpu_copy(batch: Any) -> Any:
+    """Copy a batch, so that later changes to either do not reach the other."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), batch)
+
+
+def fingerprint(batches: list[Any]) -> str:
+    """Return a digest of the tensors in some batches that are on the CPU."""
+    digest = hashlib.blake2b(digest_size=16)
+    map_leaves(
+        lambda x: isinstance(x, Tensor) and digest.update(x.flatten().contiguous().view(torch.uint8).numpy()), batches
+    )
+    return digest.hexdigest()
+
+
+def fields(batch: Any) -> dict[Key, Any]:
+    """Return a batch's parts by key or index. A mapping at the start of a tuple lends its keys."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if isinstance(batch, tuple | list):
+        return {**(batch[0] if batch and isinstance(batch[0], Mapping) else {}), **dict(enumerate(batch))}
+    return {0: batch}
+
+
+def with_field(batch: Any, key: Key, value: Any) -> Any:
+    """Return the batch with one of its ``fields`` replaced."""
+    if isinstance(batch, Mapping):
+        return {**batch, key: value}
+    if isinstance(batch, tuple | list):
+        index, item = (key, value) if isinstance(key, int) else (0, with_field(batch[0], key, value))
+        return _like(batch, [*batch[:index], item, *batch[index + 1 :]])
+    return value
+
+
+def input_key(parts: Mapping[Key, Any], preferred: str | None = None) -> Key | None:
+    """Return which field is the model's input, if any can be."""
+    tensors = [key for key, value in parts.items() if isinstance(value, Tensor) and value.ndim >= 2]
+    known = [key for key in (preferred, *_INPUT_KEYS, "inputs_embeds", 0) if key is not None and key in tensors]
+    others = [key for key in tensors if not any(word in str(key) for word in ("label", "mask", "target", "_ids"))]
+    return known[0] if known else others[0] if len(others) == 1 else None
+
+
+def is_tokens(tensor: Any) -> bool:
+    """Whether a tensor can be token ids."""
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.ndim == 2
+        and not tensor.is_floating_point()
+        and tensor.dtype != torch.bool
+    )
+
+
+def take_rows(batch: Any, rows: slice, size: int, axis: int = 0) -> Any:
+    """Keep some of a batch's ``size`` sequences. They lie along ``axis`` wherever a tensor has them there."""
+
+    def take(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and axis and leaf.ndim > 1 and leaf.shape[1] == size:
+            return leaf[:, rows].contiguous()
+        sized = isinstance(leaf, list | tuple) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
+        return leaf[rows] if sized and len(leaf) == size else leaf
+
+    return batch if rows == slice(0, size) else map_leaves(take, batch)
+
+
+def describe(batch: Any) -> str:
+    """Say what a batch holds, for error messages."""
+    shapes = {key: tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for key, v in fields(batch).items()}
+    return str(shapes)
+
+
+def _like(batch: Any, items: list[Any]) -> Any:
+    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

@@ -1,0 +1,1 @@
+"""Pictures, dashboards and statistics."""

@@ -1,0 +1,160 @@
+"""Pictures of one measurement, and of a run's history."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from torch import Tensor
+
+from ..functional.labels import input_ngrams
+from ..probing.report import Report
+from .history import History
+
+COLORS = {"token": "#0072B2", "bigram": "#E69F00", "trigram": "#009E73", "residual": "#CCCCCC"}
+_MORE_COLORS = ("#CC79A7", "#D55E00", "#56B4E9")
+
+
+def literal(text: str) -> str:
+    """Keep a user's text from being read as mathtext, or from hiding in a legend."""
+    return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def pixels(figure: Figure) -> np.ndarray:
+    """Render a figure to ``(height, width, 3)`` bytes."""
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())[..., :3]
+
+
+def paired_orders(names: Iterable[str]) -> list[str]:
+    """Return the n-gram sets that were measured together with their ``next_`` set."""
+    names = list(names)
+    return [name for name in input_ngrams(names) if f"next_{name}" in names]
+
+
+def _shares(names: list[str], values: Callable[[str], Tensor]) -> dict[str, np.ndarray]:
+    """Return what each input n-gram set adds to the disentanglement of the one before."""
+    totals = [values(f"disentanglement/{name}").numpy() for name in input_ngrams(names)]
+    return dict(zip(input_ngrams(names), np.diff(totals, axis=0, prepend=0), strict=True))
+
+
+def _label_ticks(axis: Any, labels: list[str], most: int) -> None:
+    axis.set_major_locator(MaxNLocator(most, integer=True, min_n_ticks=1))
+    axis.set_major_formatter(FuncFormatter(lambda i, _: literal(labels[int(i)]) if 0 <= i < len(labels) else ""))
+
+
+def heat_maps(history: History) -> Figure:
+    """Draw layer against step: the entropy, each n-gram's share, and each other set's disentanglement."""
+    names = history.label_sets
+    panels = {"entropy": history.by_layer("entropy").numpy()}
+    panels |= {f"share: {name}": values for name, values in _shares(names, history.by_layer).items()}
+    for name in names:
+        if not input_ngrams([name.removeprefix("next_")]):
+            panels[f"disentanglement: {name}"] = history.by_layer(f"disentanglement/{name}").numpy()
+    columns = min(len(panels), 2)
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(4.6 * columns, 2.8 * rows), dpi=100)
+    layers = [name if len(name) <= 9 else "\N{HORIZONTAL ELLIPSIS}" + name[-8:] for name in history.layers]
+    for index, (title, values) in enumerate(panels.items()):
+        row, column = divmod(index, columns)
+        left, bottom = column / columns, 1 - (row + 1) / rows  # placed by hand, as layout engines draw twice
+        axes = figure.add_axes((left + 0.16 / columns, bottom + 0.18 / rows, 0.68 / columns, 0.7 / rows))
+        # A floor under the top of the scale keeps noise around 0 from looking like structure.
+        top = 1.0 if title == "entropy" else max(0.05, float(np.nan_to_num(values).max()))
+        image = axes.imshow(values.T, aspect="auto", origin="lower", vmin=0, vmax=top, interpolation="nearest")
+        figure.colorbar(
+            image, figure.add_axes((left + 0.86 / columns, bottom + 0.18 / rows, 0.03 / columns, 0.7 / rows))
+        )
+        axes.set(title=literal(title), xlabel="step (one column a measurement)", ylabel="layer")
+        _label_ticks(axes.xaxis, [f"{step:,}" for step in history.steps], 5)
+        _label_ticks(axes.yaxis, layers, 7)
+    return figure
+
+
+def stacked_shares(history: History) -> Figure:
+    """Draw the shares of the n-gram sets and the residual, stacked over the run."""
+    shares = {name: values.clip(min=0) for name, values in _shares(history.label_sets, history.curve).items()}
+    shares["residual"] = (1 - sum(shares.values(), np.zeros(1))).clip(min=0)
+    steps = history.steps if len(history.steps) > 1 else [history.steps[0], history.steps[0] + 1]
+    figure = Figure(figsize=(7.2, 4), dpi=100)
+    axes = figure.add_axes((0.09, 0.13, 0.72, 0.78))
+    colors = [COLORS.get(name, _MORE_COLORS[index % 3]) for index, name in enumerate(shares)]
+    axes.stackplot(steps, *(np.resize(v, len(steps)) for v in shares.values()), labels=list(shares), colors=colors)
+    axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
+    axes.set(xlim=(steps[0], steps[-1]), ylim=(0, 1), xlabel="step", ylabel="share of the entropy")
+    axes.set_title("What the representations encode")
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, reverse=True)
+    return figure
+
+
+def _planes(
+    orders: list[str], tracks: Mapping[str, Callable[[str], Any]], marks: Mapping[str, list[str]], title: str
+) -> Figure:
+    """Draw each track through the information plane of each order, with its first and last point named."""
+    if not orders:
+        raise ValueError('The information plane needs both sides of an n-gram, as in labels=["token", "next_token"].')
+    figure = Figure(figsize=(3.8 * len(orders) + 0.6, 3.9), dpi=100, layout="constrained")
+    for axes, order in zip(figure.subplots(1, len(orders), squeeze=False)[0], orders, strict=True):
+        for name, values in tracks.items():
+            x, y = values(f"information/{order}"), values(f"information/next_{order}")
+            (line,) = axes.plot(x, y, "o-", markersize=3, linewidth=1, label=literal(name))
+            for end in (0, -1):
+                axes.annotate(
+                    literal(marks[name][end]),
+                    (x[end], y[end]),
+                    (3, 4),
+                    textcoords="offset points",
+                    fontsize=8,
+                    color=line.get_color(),
+                )
+        axes.axline((0, 0), slope=1, color="grey", linestyle=":", linewidth=1)
+        axes.margins(0.15)
+        axes.set(xlabel=f"information: {order}", ylabel=f"information: next {order}")
+    figure.suptitle(f"{title} (dotted: optimality 1)")
+    _legend(figure, tracks)
+    return figure
+
+
+def information_path(history: History) -> Figure:
+    """Draw the model's path through the information plane over a run."""
+    marks = {"": [f"step {step:,}" for step in history.steps]}
+    return _planes(paired_orders(history.label_sets), {"": history.curve}, marks, "Information plane by step")
+
+
+def information_plane(reports: Mapping[str, Report]) -> Figure:
+    """Draw each named model's layers in the plane of input against next n-gram information."""
+    keys = next(iter(reports.values())).summary
+    orders = paired_orders(key.removeprefix("information/") for key in keys if key.startswith("information/"))
+    tracks = {name: report.table().to_dict("list").__getitem__ for name, report in reports.items()}
+    marks = {name: [f"layer {layer}" for layer in report.layer_names] for name, report in reports.items()}
+    return _planes(orders, tracks, marks, "Information plane by layer")
+
+
+def layer_profiles(reports: Mapping[str, Report]) -> Figure:
+    """Draw each named model's entropy and shares against its layers, with standard errors."""
+    first = next(iter(reports.values()))
+    keys = ["entropy", *(key for key in first.summary if key.startswith("share/") and "/next_" not in key)]
+    columns = min(len(keys), 3)
+    rows = -(-len(keys) // columns)
+    figure = Figure(figsize=(3.7 * columns, 2.9 * rows + 0.5), dpi=100, layout="constrained")
+    for index, key in enumerate(keys):
+        axes = figure.add_subplot(rows, columns, index + 1, title=literal(key), xlabel="layer")
+        for name, report in reports.items():
+            numbered = all(layer.isdigit() for layer in report.layer_names)
+            places = [int(layer) if numbered else slot for slot, layer in enumerate(report.layer_names)]
+            values, errors = ([layer[key] for layer in table] for table in (report.layers, report.layer_stderr))
+            axes.errorbar(places, values, np.nan_to_num(errors), marker="o", markersize=3, label=literal(name))
+        low, high = axes.get_ylim()
+        axes.set_ylim(min(low, 0), max(high, 0.05))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _legend(figure, reports)
+    return figure
+
+
+def _legend(figure: Figure, names: Mapping[str, Any]) -> None:
+    if any(names):
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
