@@ -95,14 +95,11 @@ class EntropyRegularizer(Callback):
     def term(self, step: int) -> Tensor | None:
         """Return the weighted loss of the captured batch, or None at weight 0."""
         assert self.penalty is not None
-        if not (weight := self.weight_at(step)):
-            self.penalty.end()
-            self.values = {f"{self.prefix}/term": torch.zeros(())}
-            return None
+        weight = self.weight_at(step)
         loss, entropy = self.penalty.take(step)
         term = weight * loss
         self.values = {f"{self.prefix}/term": term.detach(), f"{self.prefix}/entropy": entropy}
-        return term
+        return term if weight else None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self.attach(pl_module, trainer.world_size, trainer.callbacks)
@@ -127,7 +124,8 @@ class EntropyRegularizer(Callback):
             # Lightning has divided and scaled the loss already, and a second backward would break DDP.
             term = term / trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            loss.add_(term if scaler is None else scaler.scale(term))
+            term = term if scaler is None else scaler.scale(term)
+            loss.add_(term - term.detach())  # only the gradient, since the module may yet log this tensor
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self.penalty is not None

@@ -27,13 +27,12 @@ def structure_of_assignments(
     if mask is not None and not (keep := mask.cpu()).all():
         p, labels = p[mask], {name: rows[keep] for name, rows in labels.items()}
     positions, slices, num_points = p.shape
-    with torch.device("cpu"):
-        plan = Plan(labels, positions, seed=seed, min_count=min_count)
-        table = new_table(plan, slices, num_points, p.device)
-        size = max(positions if p.requires_grad else 2**19 // (slices * num_points), 1)
-        for start in range(0, max(positions, 1), size):
-            tile = p[start : start + size]
-            accumulate(table, plan.route(slice(start, start + size), p.device), slice(0, len(tile)), tile)
+    plan = Plan(labels, positions, seed=seed, min_count=min_count)
+    table = new_table(plan, slices, num_points, p.device)
+    size = max(positions if p.requires_grad else 2**19 // (slices * num_points), 1)
+    for start in range(0, max(positions, 1), size):
+        tile = p[start : start + size]
+        accumulate(table, plan.route(slice(start, start + size), p.device), slice(0, len(tile)), tile)
     values = measures(plan, read_rows(table))
     return dict(zip(values, torch.stack(list(values.values())).mean(1).to(p.dtype).unbind(), strict=True))
 

@@ -90,8 +90,9 @@ def measures(plan: Plan, rows: Rows) -> dict[str, Tensor]:
 
 
 def label_variation(plan: Plan, rows: Rows, name: str) -> Tensor:
-    """Return ``(3, kept labels)`` for a set: each label's count, adjusted variation and plug-in variation."""
+    """Return the count, adjusted variation and plug-in variation of a set's labels that every sample keeps."""
     block = plan.blocks[plan.sets[name]]
     left = ratio(rows.gap[block.real].mean(1), rows.gap[block.among_all].mean(1), otherwise=1.0)
     adjusted = rows.own[block.real].mean(1) + rows.gap[block.labelled].mean() * left
-    return torch.stack([rows.count[block.real].mean(1), adjusted, rows.entropy[block.real].mean(1)])
+    values = torch.stack([adjusted, rows.entropy[block.real].mean(1)]).cpu()
+    return torch.cat([block.counts[None], values.double()])[:, block.weights == 1]

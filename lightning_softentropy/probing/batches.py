@@ -10,23 +10,24 @@ import torch
 from torch import Tensor
 
 Key = str | int
+PADDING_KEYS = ("src_key_padding_mask", "key_padding_mask")  # torch's own: (batch, seq), and True means padding
 _INPUT_KEYS = ("input_ids", "token_ids", "tokens", "ids", "idx", "src", "x", "inputs", "input", "pixel_values")
 
 
-def map_leaves(fn: Callable[[Any], Any], batch: Any) -> Any:
-    """Rebuild a batch around ``fn(leaf)``, with every mapping a dict. A list of strings or numbers is one leaf."""
+def map_leaves(fn: Callable[[Any, Any], Any], batch: Any, key: Any = None) -> Any:
+    """Rebuild a batch around ``fn(leaf, its key)``, with mappings as dicts. A list of strings or numbers is a leaf."""
     if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping | type):
         batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
     if isinstance(batch, Mapping):
-        return {key: map_leaves(fn, value) for key, value in batch.items()}
+        return {name: map_leaves(fn, value, name) for name, value in batch.items()}
     if isinstance(batch, tuple | list) and not all(isinstance(item, str | int | float) for item in batch):
         return _like(batch, [map_leaves(fn, item) for item in batch])
-    return fn(batch)
+    return fn(batch, key)
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], batch: Any) -> Any:
     """Rebuild a batch around ``fn(tensor)``."""
-    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, batch)
+    return map_leaves(lambda leaf, _: fn(leaf) if isinstance(leaf, Tensor) else leaf, batch)
 
 
 def cpu_copy(batch: Any) -> Any:
@@ -38,7 +39,8 @@ def fingerprint(batches: list[Any]) -> str:
     """Return a digest of the tensors in some batches that are on the CPU."""
     digest = hashlib.blake2b(digest_size=16)
     map_leaves(
-        lambda x: isinstance(x, Tensor) and digest.update(x.flatten().contiguous().view(torch.uint8).numpy()), batches
+        lambda x, _: isinstance(x, Tensor) and digest.update(x.flatten().contiguous().view(torch.uint8).numpy()),
+        batches,
     )
     return digest.hexdigest()
 
@@ -83,8 +85,8 @@ def is_tokens(tensor: Any) -> bool:
 def take_rows(batch: Any, rows: slice, size: int, axis: int = 0) -> Any:
     """Keep some of a batch's ``size`` sequences. They lie along ``axis`` wherever a tensor has them there."""
 
-    def take(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and axis and leaf.ndim > 1 and leaf.shape[1] == size:
+    def take(leaf: Any, key: Any) -> Any:
+        if isinstance(leaf, Tensor) and axis and key not in PADDING_KEYS and leaf.ndim > 1 and leaf.shape[1] == size:
             return leaf[:, rows].contiguous()
         sized = isinstance(leaf, list | tuple) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
         return leaf[rows] if sized and len(leaf) == size else leaf

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +12,10 @@ from torch import Tensor
 from ..functional.estimator import Estimator
 from ..functional.geometry import geometry
 from ..functional.numerics import to_device
-from ..functional.plan import ALL_POSITIONS, Plan, Route
+from ..functional.plan import ALL_POSITIONS, Plan
 from ..functional.points import Stream, derive_seed, sample_points, unit
 from ..functional.tables import Rows, label_variation, measures
+from .budget import fit
 from .host import OutOfStep, out_of_memory
 from .isolation import private_randomness
 from .probe import Piece, Probe
@@ -21,11 +23,20 @@ from .report import Report, in_summary, summarise
 from .runner import Runner
 from .state import LayerState, View
 
-_FEWEST_ROWS = 1000  # for each label set; with fewer, the layers are measured in several passes
+Progress = Callable[[float], Any] | None
+
+
+class _Result(NamedTuple):
+    """What is left of a layer once its tables are reduced."""
+
+    views: dict[str, dict[str, Tensor]]
+    geometry: dict[str, float]
+    spread: float
+    variations: dict[str, Tensor]
 
 
 class Measurement:
-    """Holds what does not change between measurements: the probe, the plan of its labels, and the points."""
+    """Holds what does not change between measurements: the probe, the plans of its labels, and the points."""
 
     def __init__(self, runner: Runner, batches: list[Any]) -> None:
         self.runner = runner
@@ -35,39 +46,27 @@ class Measurement:
             [self._view(prefix, estimator, layer.name, width) for prefix, estimator in settings.views().items()]
             for layer, width in zip(runner.layers, runner.widths, strict=True)
         ]
-        with private_randomness(self.host.device, settings.seed), torch.device("cpu"):
+        with private_randomness(self.host.device, settings.seed):
             self.probe = Probe(batches, runner.reader)
             labels, sequences, self._classes = self.probe.labels()
-            row_bytes = [sum(view.row_bytes for view in views) for views in self.views]
-            fixed = [8 * width * (width + 1) * settings.geometry for width in runner.widths]
-            budget = settings.memory_budget
-            in_one_pass = (budget - min(sum(fixed), budget // 2)) // sum(row_bytes)
-            one_layer = (budget - max(fixed)) // max(row_bytes)
-            max_rows = min(max(in_one_pass, _FEWEST_ROWS * len(labels)), one_layer) - 1 - 2 * len(labels)
-            self.plan = Plan(
-                labels,
-                self.probe.num_positions,
-                seed=settings.seed,
-                min_count=settings.min_count,
-                max_rows=max(max_rows, 0),
-                sequences=sequences,
-            )
-        self._passes = _pack(
-            [self.plan.num_rows * row + more for row, more in zip(row_bytes, fixed, strict=True)], budget
-        )
-        self._examples = {name: labels[name][self.plan.blocks[i].examples] for name, i in self.plan.sets.items()}
-        for name, index in self.plan.sets.items():
-            if not self.plan.blocks[index].num_positions:
+        count = self.probe.num_positions
+        plan = Plan(labels, count, seed=settings.seed, min_count=settings.min_count, sequences=sequences)
+        for name, index in plan.sets.items():
+            if not plan.blocks[index].num_positions:
                 raise ValueError(
                     f"The label set {name!r} labels no position of the probe: its labels are all -100, or the "
                     "sequences are shorter than the longest n-gram. Give other data, or leave the set out."
                 )
-        sharers = self.host.world_size if self.host.shares_work else 1
-        self._piece_size = min(16384, math.ceil(self.probe.num_positions / sharers))
+        row_bytes = [sum(view.row_bytes for view in views) for views in self.views]
+        fixed_bytes = [8 * width * (width + 1) * settings.geometry for width in runner.widths]
+        self.plans, self._passes = fit(plan, row_bytes, fixed_bytes, settings.memory_budget)
+        blocks = {name: self.plans[0].blocks[index] for name, index in plan.sets.items()}
+        self._certain = {name: labels[name][block.examples[block.weights == 1]] for name, block in blocks.items()}
+        self._piece_size = min(16384, math.ceil(count / (self.host.world_size if self.host.shares_work else 1)))
 
     def _view(self, prefix: str, estimator: Estimator, layer: str, width: int) -> View:
         if estimator.points is not None:
-            return View(prefix, unit(estimator.points.detach().cpu().double()).float(), 1)
+            return View(prefix, unit(estimator.points.detach().cpu().float()), 1)
         draws = 1 if prefix else self.settings.num_draws
         seeds = [derive_seed(estimator.seed, Stream.MEASURE, prefix, layer, draw) for draw in range(draws)]
         points = [
@@ -75,50 +74,49 @@ class Measurement:
         ]
         return View(prefix, torch.cat(points, -1), draws)
 
-    def __call__(self, progress: Callable[[float], Any] | None = None, by_label: bool = False) -> Report:
+    def __call__(self, progress: Progress = None, by_label: bool = False) -> Report:
         """Measure the model as it is now. Call it on every rank; ``progress`` is told each share of the work done."""
-        results: dict[str, list[dict[str, Tensor]]] = {view.prefix: [] for view in self.views[0]}
-        extras: list[dict[str, float]] = []
-        spreads: list[float] = []
-        variations: dict[str, list[Tensor]] = {name: [] for name in self.plan.sets if by_label}
-
-        def reduce(states: dict[int, LayerState]) -> None:
-            rows = [state.compute() for state in states.values()]
-            for index, view_results in enumerate(results.values()):
-                # One call serves all layers, side by side as if they were slices.
-                parts = [layer[index] for layer in rows]
-                values = measures(self.plan, Rows(*(torch.cat(columns, 1) for columns in zip(*parts, strict=True))))
-                stacked = torch.stack(list(values.values())).cpu().split([part.count.shape[1] for part in parts], 1)
-                view_results += [dict(zip(values, layer, strict=True)) for layer in stacked]
-            for state, (layer_view, *_) in zip(states.values(), rows, strict=True):
-                spreads.append(float(layer_view.gap[ALL_POSITIONS].mean()))
-                total = getattr(state, "moments", None)
-                extras.append({} if total is None else geometry(total, self.probe.num_positions))
-                for name, layers in variations.items():
-                    layers.append(label_variation(self.plan, layer_view, name).cpu())
-
+        results: list[_Result] = []
         for slots in self._passes:
             states: dict[int, LayerState] = {}
             self.host.together(partial(self._fill, states, slots, progress))
-            for state in states.values():
-                for tensor in state.metric_state.values():
-                    self.host.add_up(tensor)  # type: ignore[arg-type]
-            self.host.together(partial(reduce, states))
+            for slot in slots:
+                states[slot].add_up(self.host)
+            results += self.host.together(partial(self._reduce, states, by_label))
         names = [layer.name for layer in self.runner.layers]
-        report = summarise(names, results, extras, self.probe.num_positions, spreads)
-        for name, layers in variations.items():
-            count, adjusted, plugin = torch.stack(layers)[in_summary(names)].mean(0)
+        views, extras, spreads, variations = zip(*results, strict=True)
+        report = summarise(names, views, extras, self.probe.num_positions, list(spreads))
+        for name in variations[0]:
+            count, adjusted, plugin = torch.stack([variations[slot][name] for slot in in_summary(names)]).mean(0)
             report.label_values[name] = {
                 "label": self._label_names(name),
-                "count": count.nan_to_num().round().long().tolist(),
+                "count": count.round().long().tolist(),
                 "variation": adjusted.tolist(),
                 "plugin/variation": plugin.tolist(),
             }
         return report
 
+    def _reduce(self, states: dict[int, LayerState], by_label: bool) -> list[_Result]:
+        results = []
+        for plan, group in groupby(list(states), self.plans.__getitem__):
+            rows, extras = [], []
+            for slot in group:
+                state = states.pop(slot)
+                rows.append(state.compute())
+                extras.append(geometry(state.moments, self.probe.num_positions) if self.settings.geometry else {})
+            # Layers and views with one plan take one call, side by side as if they were slices.
+            parts = [part for layer in rows for part in layer]
+            values = measures(plan, Rows(*(torch.cat(columns, 1) for columns in zip(*parts, strict=True))))
+            columns = iter(torch.stack(list(values.values())).cpu().split([part.gap.shape[1] for part in parts], 1))
+            for (layer_view, *_), extra in zip(rows, extras, strict=True):
+                views = {view.prefix: dict(zip(values, next(columns), strict=True)) for view in self.views[0]}
+                variations = {name: label_variation(plan, layer_view, name) for name in plan.sets if by_label}
+                results.append(_Result(views, extra, float(layer_view.gap[ALL_POSITIONS].mean()), variations))
+        return results
+
     def _label_names(self, name: str) -> list[Any]:
-        """Return a set's kept labels as the user knows them, with n-grams in reading order."""
-        rows = self._examples[name]
+        """Return the labels that every layer keeps, as the user knows them, with n-grams in reading order."""
+        rows = self._certain[name]
         if name in self._classes:
             return [self._classes[name][index] for index in rows[:, 0].tolist()]
         if name in self.settings.ngram_names():
@@ -126,7 +124,7 @@ class Measurement:
             return (rows.flip(1) if backwards else rows).tolist()
         return rows.squeeze(1).tolist()
 
-    def _fill(self, states: dict[int, LayerState], slots: list[int], progress: Callable[[float], Any] | None) -> None:
+    def _fill(self, states: dict[int, LayerState], slots: list[int], progress: Progress) -> None:
         """Reduce this rank's share of the probe into new states, in smaller pieces each time that memory runs out."""
         host, settings = self.host, self.settings
         rank, sharers = (host.rank, host.world_size) if host.shares_work else (0, 1)
@@ -137,9 +135,7 @@ class Measurement:
             failures: list[Exception] = []
             try:
                 for slot in slots:
-                    states[slot] = LayerState(
-                        self.plan, self.views[slot], settings.scale, settings.geometry, host.device
-                    )
+                    states[slot] = LayerState(self.plans[slot], self.views[slot], settings, host.device)
             except Exception as error:
                 failures.append(error)
             # The ranks of a sharded model must make the same forward passes, whatever happens to their measuring.
@@ -148,10 +144,9 @@ class Measurement:
                 for turn in range(rounds):
                     if failures and not in_step:
                         break
-                    counts = turn < len(mine) and not failures
-                    piece = mine[turn] if turn < len(mine) else pieces[0]
+                    piece, into = (mine[turn], states) if turn < len(mine) else (pieces[0], {})
                     try:
-                        self._run(piece, slots, states if counts else {}, failures)
+                        self._run(piece, into, slots, failures)
                     except Exception as error:
                         if in_step:
                             raise OutOfStep("A sharded model failed in its own forward pass.") from error
@@ -161,42 +156,24 @@ class Measurement:
             if not failures:
                 return
             if in_step or not out_of_memory(failures[0]) or all(len(piece.text) == 1 for piece in mine):
-                raise failures[0]
+                states.clear()
+                raise failures.pop(0)
             failures.clear()  # their tracebacks hold the tensors
             states.clear()
-            mine = [
-                half for piece in mine for half in piece.split(math.ceil(len(piece.text) / 2), self.runner.reader.axis)
-            ]
+            axis = self.runner.reader.axis
+            mine = [half for piece in mine for half in piece.split(math.ceil(len(piece.text) / 2), axis)]
 
-    def _run(self, piece: Piece, slots: list[int], states: dict[int, LayerState], failures: list[Exception]) -> None:
+    def _run(self, piece: Piece, states: dict[int, LayerState], slots: list[int], failures: list[Exception]) -> None:
         device = self.host.device
-        lookup: list[tuple[Route, Tensor | None]] = []
+        route = cache(lambda plan: plan.route(piece.positions, device))
+        text = cache(lambda: to_device(piece.text.flatten().nonzero()[:, 0], device))
 
         def receive(slot: int, state: Tensor) -> None:
-            if not states or failures:
-                return
-            try:
-                if not lookup:
-                    text = None if piece.text.all() else to_device(piece.text.flatten().nonzero()[:, 0], device)
-                    lookup.append((self.plan.route(piece.positions, device), text))
-                route, text = lookup[0]
-                z = state.reshape(-1, state.shape[-1]).to(device)
-                states[slot].update(z if text is None else z.index_select(0, text), route)
-            except Exception as error:
-                failures.append(error)
+            if states and not failures:
+                try:
+                    z = state.reshape(-1, state.shape[-1]).to(device)
+                    states[slot].update(z if piece.text.all() else z.index_select(0, text()), route(self.plans[slot]))
+                except Exception as error:
+                    failures.append(error)
 
         self.runner.run(piece.feed, tuple(piece.text.shape), slots, receive)
-
-
-def _pack(sizes: list[int], budget: int) -> list[list[int]]:
-    """Group layers, in order, into passes whose states fit the budget."""
-    if max(sizes) > budget:
-        raise ValueError(
-            f"memory_budget={budget} bytes cannot hold one layer's table. Raise it to {max(sizes)} or more."
-        )
-    passes: list[list[int]] = [[]]
-    for slot, size in enumerate(sizes):
-        if sum(sizes[other] for other in passes[-1]) + size > budget:
-            passes.append([])
-        passes[-1].append(slot)
-    return passes

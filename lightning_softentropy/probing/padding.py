@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.labels import IGNORE
-from .batches import Key, is_tokens
+from .batches import PADDING_KEYS, Key, is_tokens
 from .models import Subject
-
-PADDING_KEYS = ("src_key_padding_mask", "key_padding_mask")  # torch's own, where True means padding
 
 
 def find_mask(parts: Mapping[Key, Any], key: Key, subject: Subject, pad_token_id: int | None) -> Tensor:

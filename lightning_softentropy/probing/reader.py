@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..functional.labels import IGNORE
-from .batches import Key, describe, fields, input_key, is_tokens, map_tensors, with_field
+from .batches import PADDING_KEYS, Key, describe, fields, input_key, is_tokens, map_tensors, with_field
 from .models import Subject
 from .options import Settings
-from .padding import PADDING_KEYS, find_mask, is_masked_lm, targets
+from .padding import find_mask, is_masked_lm, targets
 
 
 @dataclass

@@ -48,7 +48,7 @@ class Report:
     def label_variation(self, name: str = "token", tokenizer: Any = None, min_count: int = 10) -> "DataFrame":
         """Return a set's labels, from the one whose vectors vary most to the one that varies least.
 
-        Only labels seen ``min_count`` times are listed: past the memory budget, a sample of them. With a tokenizer,
+        Only labels seen ``min_count`` times are listed: past the memory budget, only the commonest. With a tokenizer,
         n-grams are decoded, in reading order.
         """
         import pandas as pd
@@ -81,23 +81,22 @@ def in_summary(names: Sequence[str]) -> list[int]:
 
 def summarise(
     names: list[str],
-    views: Mapping[str, Sequence[Mapping[str, Tensor]]],
+    views: Sequence[Mapping[str, Mapping[str, Tensor]]],
     extras: Sequence[Mapping[str, float]],
     num_positions: int,
     spreads: list[float],
 ) -> Report:
-    """Average ``{prefix: each layer's {key: one value for each set of points}}``, and add the exact ``extras``."""
+    """Average each layer's ``{prefix: {key: a value for each set of points}}``, and add its exact ``extras``."""
     layers: list[dict[str, float]] = [{} for _ in names]
     errors: list[dict[str, float]] = [{} for _ in names]
-    for prefix, view in views.items():
-        for layer, error, values in zip(layers, errors, view, strict=True):
+    for layer, error, own, extra in zip(layers, errors, views, extras, strict=True):
+        for prefix, values in own.items():
             keys = [prefix + key for key in values]
             draws = torch.stack(list(values.values()))
             count = draws.shape[1]
             spread = draws.std(1) / math.sqrt(count) if count > 1 else torch.full((len(keys),), math.nan)
             layer.update(zip(keys, draws.mean(1).tolist(), strict=True))
             error.update(zip(keys, spread.tolist(), strict=True))
-    for layer, error, extra in zip(layers, errors, extras, strict=True):
         layer.update(extra)
         error.update(dict.fromkeys(extra, 0.0))
     used = in_summary(names)

@@ -91,38 +91,30 @@ def stacked_shares(history: History) -> Figure:
     return figure
 
 
-def _planes(
-    orders: list[str], tracks: Mapping[str, Callable[[str], Any]], marks: Mapping[str, list[str]], title: str
-) -> Figure:
-    """Draw each track through the information plane of each order, with its first and last point named."""
+def _planes(orders: list[str], tracks: Mapping[str, Callable[[str], Any]], title: str) -> Figure:
+    """Draw each track through the information plane of each order, with a ring around its start."""
     if not orders:
         raise ValueError('The information plane needs both sides of an n-gram, as in labels=["token", "next_token"].')
-    figure = Figure(figsize=(3.8 * len(orders) + 0.6, 3.9), dpi=100, layout="constrained")
+    figure = Figure(figsize=(3.6 * len(orders) + 1.6, 3.8 + 0.12 * len(tracks)), dpi=100, layout="constrained")
     for axes, order in zip(figure.subplots(1, len(orders), squeeze=False)[0], orders, strict=True):
         for name, values in tracks.items():
             x, y = values(f"information/{order}"), values(f"information/next_{order}")
             (line,) = axes.plot(x, y, "o-", markersize=3, linewidth=1, label=literal(name))
-            for end in (0, -1):
-                axes.annotate(
-                    literal(marks[name][end]),
-                    (x[end], y[end]),
-                    (3, 4),
-                    textcoords="offset points",
-                    fontsize=8,
-                    color=line.get_color(),
-                )
+            axes.plot(x[0], y[0], "o", markersize=9, fillstyle="none", color=line.get_color())
         axes.axline((0, 0), slope=1, color="grey", linestyle=":", linewidth=1)
-        axes.margins(0.15)
         axes.set(xlabel=f"information: {order}", ylabel=f"information: next {order}")
-    figure.suptitle(f"{title} (dotted: optimality 1)")
+    figure.suptitle(f"{title}\ndotted: optimality 1", fontsize=11)
     _legend(figure, tracks)
     return figure
 
 
 def information_path(history: History) -> Figure:
     """Draw the model's path through the information plane over a run."""
-    marks = {"": [f"step {step:,}" for step in history.steps]}
-    return _planes(paired_orders(history.label_sets), {"": history.curve}, marks, "Information plane by step")
+    return _planes(
+        paired_orders(history.label_sets),
+        {"": history.curve},
+        f"From step {history.steps[0]:,} (ring) to {history.steps[-1]:,}",
+    )
 
 
 def information_plane(reports: Mapping[str, Report]) -> Figure:
@@ -130,8 +122,7 @@ def information_plane(reports: Mapping[str, Report]) -> Figure:
     keys = next(iter(reports.values())).summary
     orders = paired_orders(key.removeprefix("information/") for key in keys if key.startswith("information/"))
     tracks = {name: report.table().to_dict("list").__getitem__ for name, report in reports.items()}
-    marks = {name: [f"layer {layer}" for layer in report.layer_names] for name, report in reports.items()}
-    return _planes(orders, tracks, marks, "Information plane by layer")
+    return _planes(orders, tracks, "From the first layer (ring) to the last")
 
 
 def layer_profiles(reports: Mapping[str, Report]) -> Figure:

@@ -1,0 +1,199 @@
+import copy
+
+import lightning as L
+import peft
+import pytest
+import torch
+import transformers
+from lightning.pytorch.plugins import MixedPrecision
+
+from lightning_softentropy import EntropyRegularizer, SoftEntropyLoss, StructureMonitor, analyze
+from lightning_softentropy import functional as F
+from lightning_softentropy.functional.points import Stream, derive_seed
+from tests import zoo
+from tests.zoo import LM, Recorder, loader, text, tiny, trainer
+
+
+class Gradients(L.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.seen.append([p.grad.float().clone() for p in module.parameters() if p.grad is not None])
+
+
+class ByHand(LM):
+    """Adds the term itself if given a weight."""
+
+    weight, layer, states = 0, -1, "hidden_states"
+
+    def training_step(self, batch):
+        if not self.weight:
+            return self.run(batch).loss
+        output = self.run(batch, output_hidden_states=True)
+        z = getattr(output, self.states)[self.layer][:, -batch["input_ids"].shape[1] :]
+        return output.loss + self.weight * SoftEntropyLoss(resample=False)(z, batch["attention_mask"])
+
+
+class Manual(ByHand):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self.model.lm_head.weight.square().mean())
+        loss = super().training_step(batch)
+        before = loss.item()
+        self.manual_backward(loss)
+        assert loss.item() == before
+        self.manual_backward(self.run(batch).loss)
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+def gradients(module, *callbacks, data=None, **options):
+    torch.manual_seed(0)
+    trainer(*callbacks, recorder := Gradients(), max_steps=2, limit_val_batches=0, **options).fit(
+        module, data or loader()
+    )
+    assert len(recorder.seen) == 2
+    return recorder.seen
+
+
+def compare(module, layer=-1, options=dict, prepare=lambda module: None, tolerance=1e-5, **more):
+    by_hand, plain = copy.deepcopy(module), copy.deepcopy(module)
+    by_hand.weight, by_hand.layer = 0.7, layer
+    prepare(module)
+    got = gradients(module, EntropyRegularizer(0.7, resample=False, layers=[layer], **more), **options())
+    torch.testing.assert_close(got, gradients(by_hand, **options()), atol=tolerance, rtol=0)
+    assert max((a - b).abs().max() for a, b in zip(got[0], gradients(plain, **options())[0], strict=True)) > 0.01
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict,
+        lambda: {"accumulate_grad_batches": 4},
+        lambda: {"precision": "bf16-mixed"},
+        lambda: {"precision": "bf16-true"},
+        lambda: {
+            "plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256)),
+            "accumulate_grad_batches": 2,
+        },
+    ],
+    ids=["plain", "accumulation", "bf16-mixed", "bf16-true", "scaler"],
+)
+def test_gradients_equal_those_by_hand(options):
+    compare(ByHand(), options=options)
+
+
+@pytest.mark.parametrize("layer", [-1, 0, 2])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant, layer):
+    compare(ByHand(), layer, prepare=lambda m: m.model.gradient_checkpointing_enable({"use_reentrant": reentrant}))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_compile(whole):
+    def prepare(module):
+        torch.compiler.reset()
+        for part in [module.model] if whole else module.model.transformer.h:
+            part.compile(backend="aot_eager")
+
+    compare(ByHand(), -1 if whole else 1, prepare=prepare)
+
+
+def test_manual_optimisation_uses_the_term_once():
+    compare(Manual())
+
+
+@pytest.mark.parametrize("kind", ["albert", "t5", "t5 decoder", "prompt"])
+def test_other_models(kind):
+    if kind == "prompt":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return compare(ByHand(peft.get_peft_model(tiny("llama"), config)))
+    if kind == "albert":
+        return compare(ByHand(tiny(kind, transformers.AutoModelForMaskedLM)), 1)
+
+    class Seq2Seq(ByHand):
+        states = "decoder_hidden_states" if "decoder" in kind else "encoder_hidden_states"
+
+    rows = text()
+    rows["labels"] = rows["input_ids"].masked_fill(rows["attention_mask"] == 0, -100)
+    data = torch.utils.data.DataLoader(zoo.examples(rows), 4)
+    module = Seq2Seq(tiny("t5", transformers.AutoModelForSeq2SeqLM))
+    compare(module, options=lambda: {"data": data}, decoder="decoder" in kind)
+
+
+@pytest.mark.parametrize("batch_size", [4, 16])
+@pytest.mark.parametrize("kind", ["nanoGPT", "batch first", "time first"])
+def test_plain_models(kind, batch_size):
+    class Plain(ByHand):
+        def training_step(self, batch):
+            ids, mask = batch
+            if kind == "nanoGPT":
+                z = self.model.states(ids)[-1]
+            else:
+                z = self.model(ids, mask == 0).transpose(0, int(kind == "time first"))
+            return z[..., 0].mean() + self.weight * SoftEntropyLoss(resample=False)(z, mask)
+
+    model = zoo.NanoGPT() if kind == "nanoGPT" else zoo.Encoder(kind == "batch first", kind == "time first")
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*text(32).values()), batch_size)
+    compare(Plain(model), options=lambda: {"data": data})
+
+
+def test_schedule_and_logging():
+    class Logging(LM):
+        def training_step(self, batch):
+            self.log("loss", loss := super().training_step(batch))
+            self.own.append(loss.item())
+            return loss
+
+    module, log = Logging(), Recorder()
+    module.own = []
+    regularizer = EntropyRegularizer(lambda step: 2.0 + step, warmup_steps=2, stop_step=4)
+    trainer(regularizer, logger=log, max_steps=6, val_check_interval=2).fit(module, loader(), loader())
+    terms, entropies = dict(log.curve("regularizer/term")), dict(log.curve("regularizer/entropy"))
+    assert [terms[s] / (1 - entropies[s]) for s in range(6)] == pytest.approx([0, 1.5, 4, 5, 0, 0], rel=1e-4)
+    assert [value for _, value in log.curve("loss")] == module.own
+
+
+def test_the_sign_of_the_weight_sets_the_direction():
+    def entropy(weight):
+        torch.manual_seed(0)
+        module = LM()
+        module.configure_optimizers = lambda: torch.optim.Adam(module.parameters(), 3e-3)
+        trainer(EntropyRegularizer(weight, layers=[1, -1]), max_steps=30).fit(module, loader())
+        return analyze(module, loader(), layers=[-1]).summary["entropy"]
+
+    assert entropy(-2.0) + 0.1 < entropy(0.0) < entropy(2.0) - 0.02
+
+
+def test_never_trains_on_the_monitors_points():
+    trained = {0, *(derive_seed(0, Stream.TRAIN, step, 0) >> 30 for step in range(99))}
+    assert not trained & {derive_seed(0, Stream.MEASURE, "", str(layer), 0) >> 30 for layer in range(99)}
+    points = F.sample_points(32)
+    with pytest.raises(ValueError, match="monitor's points"):
+        trainer(StructureMonitor(points=points), EntropyRegularizer(points=points)).fit(LM(), loader())
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+@pytest.mark.parametrize("cause", ["bypassed", "frozen"])
+def test_it_never_silently_does_nothing(cause, automatic):
+    class Head(LM):
+        automatic_optimization = automatic
+
+        def training_step(self, batch):
+            backbone = self.model.transformer
+            z = (backbone.forward if cause == "bypassed" else backbone)(**batch).last_hidden_state
+            loss = self.head(z).mean()
+            return loss if automatic else self.manual_backward(loss)
+
+    module = Head(tiny().requires_grad_(cause != "frozen"))
+    module.head = torch.nn.Linear(32, 1)
+    with pytest.raises(RuntimeError, match="captured no hidden state"):
+        trainer(EntropyRegularizer(), max_epochs=1).fit(module, loader())
+
+
+@pytest.mark.parametrize("options", [{"weight": "high"}, {"weight": float("nan")}, {"warmup_steps": -1}])
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        EntropyRegularizer(**options)

@@ -1,0 +1,206 @@
+import copy
+import gc
+import io
+import math
+import warnings
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
+from lightning_softentropy.callbacks.keeper import unpack
+from tests import zoo
+from tests.reference import assert_values
+from tests.zoo import LM, Recorder, loader, text, tiny, trainer
+
+STILL = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+
+
+class At(L.Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == self.step:
+            self.action(trainer, module)
+
+
+def crash(trainer, module):
+    raise ZeroDivisionError
+
+
+def test_a_resumed_run_continues_its_curves_probe_and_points():
+    def fit(*more, validation_seed=1, **options):
+        torch.manual_seed(0)
+        monitor, log = StructureMonitor(every_n_train_steps=4), Recorder()
+        data = loader(), loader(seed=validation_seed)
+        trainer(monitor, EntropyRegularizer(1.0), *more, logger=log, max_steps=13).fit(
+            LM(tiny(**STILL)), *data, **options
+        )
+        return monitor.tracker.history, log
+
+    history, whole = fit()
+    with pytest.raises(ZeroDivisionError):
+        fit(
+            L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: t.save_checkpoint("6.ckpt")),
+            At(7, crash),
+        )
+    continued, rest = fit(validation_seed=2, ckpt_path="6.ckpt", weights_only=True)
+    assert rest.curve() == whole.curve()[4:] and rest.steps() == [8, 12, 13]
+    assert [v for _, v in rest.curve("regularizer/term")] == [v for _, v in whole.curve("regularizer/term")][6:]
+    assert continued.steps == [0, 1, 2, 4, 6, 8, 12, 13]
+    assert torch.equal(continued.values[[0, 1, 2, 3, 5, 6, 7]], history.values)
+
+
+def test_checkpoints_load_with_and_without_our_callbacks():
+    for before, after in [
+        ((StructureMonitor(), EntropyRegularizer()), ()),
+        ((), (StructureMonitor(), EntropyRegularizer())),
+    ]:
+        first, log = trainer(*before), Recorder()
+        first.fit(LM(), loader(), loader())
+        first.save_checkpoint("4.ckpt")
+        second = trainer(*after, logger=log, max_steps=8)
+        second.fit(LM(), loader(), loader(), ckpt_path="4.ckpt", weights_only=True)
+        assert second.global_step == 8 and log.steps() == ([4, 8] if after else [])
+
+
+def test_other_options_start_afresh_with_a_warning():
+    first = trainer(StructureMonitor())
+    first.fit(LM(), loader(), loader())
+    first.save_checkpoint("4.ckpt")
+    monitor = StructureMonitor(seed=1)
+    with pytest.warns(UserWarning, match="options differ"):
+        trainer(monitor, max_steps=5).fit(LM(), loader(), loader(), ckpt_path="4.ckpt")
+    assert monitor.tracker.history.steps == [4, 5]
+
+
+def test_state_of_format_1_opens_whole():
+    state = torch.load(Path(__file__).parent / "state_v1.pt", weights_only=True)
+    first = trainer()
+    first.fit(LM(), loader())
+    first.save_checkpoint("4.ckpt")
+    torch.save({**torch.load("4.ckpt", weights_only=True), "callbacks": state}, "4.ckpt")
+    monitor = StructureMonitor()
+    trainer(monitor, EntropyRegularizer(), max_steps=5).fit(LM(), loader(), ckpt_path="4.ckpt", weights_only=True)
+    saved = state[monitor.state_key]["tracker"]
+    assert monitor.tracker.history.steps == [0, 1, 2, 4, 5]
+    assert torch.equal(monitor.tracker.history.values[:3], saved["history"]["values"][:3])
+    torch.testing.assert_close(monitor.tracker.keeper.batches, unpack(saved["probe"]))
+    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        monitor.load_state_dict({"format": 2})
+
+
+def test_state_stays_under_a_megabyte():
+    ids = torch.randint(3, 50000, (1100, 128))
+    mask = (torch.arange(128) < 16).long().expand(1100, 128)  # mostly padding
+    monitor = StructureMonitor([{"input_ids": ids * mask, "attention_mask": mask, "labels": ids * mask}])
+    trainer(monitor).validate(LM(tiny(vocab_size=50000)), loader(), verbose=False)
+    trainer(monitor, max_steps=1).fit(LM(tiny(vocab_size=50000)), loader())
+    report = copy.copy(monitor.last)
+    report.layers, report.layer_names = report.layers * 32, report.layer_names * 32  # 128 layers
+    for step in range(300):
+        monitor.tracker.history.add(step * 500, report)
+    torch.save(monitor.state_dict(), buffer := io.BytesIO())
+    assert buffer.tell() < 10**6 and monitor.state_dict()["tracker"]["probe"] is not None
+    assert monitor.tracker.history.steps[:2] == [0, 500] and monitor.tracker.history.steps[-1] == 299 * 500
+
+
+def test_a_probe_too_large_to_store_is_read_again():
+    def fit(seed, steps, **options):
+        probe = [{**text(seed=seed), "features": torch.randn(24, 8000, generator=torch.Generator().manual_seed(0))}]
+        run = trainer(monitor := StructureMonitor(probe), max_steps=steps)
+        run.fit(LM(), loader(), **options)
+        run.save_checkpoint(f"{steps}.ckpt")
+        return monitor
+
+    assert fit(0, 1).state_dict()["tracker"]["probe"] is None
+    assert fit(0, 2, ckpt_path="1.ckpt").tracker.history.steps == [0, 1, 2]
+    with pytest.warns(UserWarning, match="not the checkpoint's"):
+        fit(1, 2, ckpt_path="1.ckpt")
+
+
+def test_a_model_that_turns_nan_logs_nan(tmp_path):
+    log = Recorder()
+    spoil = At(3, lambda _, module: module.model.transformer.h[1].mlp.c_fc.bias.data.fill_(math.nan))
+    loggers = [log, L.pytorch.loggers.TensorBoardLogger(tmp_path)]
+    trainer(spoil, StructureMonitor(geometry=True, subspace_dim=8), logger=loggers).fit(LM(), loader(), loader())
+    values = [values for step, values in log.rows if step == 4 and "structure/entropy" in values][0]
+    assert all(math.isnan(value) for tag, value in values.items() if "coverage" not in tag and "stderr/m" not in tag)
+
+
+def limited(module, rows):
+    def hook(block, args):
+        if not torch.is_grad_enabled() and len(args[0]) > rows():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    module.model.transformer.h[1].register_forward_pre_hook(hook)
+    return module
+
+
+def test_out_of_memory_is_retried_in_smaller_pieces():
+    module, monitor = LM(), StructureMonitor([text()])
+    wanted = analyze(module, [text()]).summary
+    trainer(monitor).fit(limited(module, lambda: 1), loader())
+    assert_values(monitor.first.summary, wanted)
+
+
+@pytest.mark.parametrize(("failing", "steps"), [((2, 3), [0, 1, 4]), ((0, 1), [2, 3, 4])])
+def test_a_measurement_that_still_fails_is_skipped_with_one_warning(failing, steps):
+    log = Recorder()
+    fit = trainer(StructureMonitor([text()], every_n_train_steps=1), logger=log)
+    with pytest.warns(UserWarning, match=f"step {failing[0]} was skipped.*out of memory") as caught:
+        fit.fit(limited(LM(), lambda: 0 if fit.global_step in failing else 99), loader())
+    assert log.steps() == steps and sum("skipped" in str(w.message) for w in caught) == 1
+
+
+def test_a_failing_logger_ends_no_run():
+    class Broken(Recorder):
+        def log_metrics(self, metrics, step=None):
+            if "structure/entropy" in metrics:
+                raise ConnectionError("offline")
+
+    fit = trainer(StructureMonitor(), logger=Broken())
+    with pytest.warns(UserWarning, match="Logging was skipped"):
+        fit.fit(LM(), loader(), loader())
+    assert fit.global_step == 4
+
+
+@pytest.mark.parametrize("crashing", [False, True])
+def test_nothing_is_left_on_the_model(crashing):
+    module, callbacks = LM(), (StructureMonitor(), EntropyRegularizer(layers=[1, -1]))
+    module.model.transformer.drop.eval()
+    config, modes = module.model.config.to_dict(), [m.training for m in module.modules()]
+    with pytest.raises(ZeroDivisionError) if crashing else warnings.catch_warnings():
+        trainer(*callbacks, At(2 if crashing else 9, crash)).fit(module, loader(), loader())
+    assert not zoo.hooks(module)
+    assert (module.model.config.to_dict(), [m.training for m in module.modules()]) == (config, modes)
+    torch.save((copy.deepcopy(module), callbacks), io.BytesIO())
+
+
+def test_memory_is_flat_over_a_thousand_measurements():
+    monitor = StructureMonitor([text(4, padded=False)], labels=["token"], layers=[0], num_draws=1)
+    sizes = []
+
+    def measure(trainer, module):
+        for step in range(2, 1002):
+            monitor.tracker.measure(step)
+            if step in (300, 1001):
+                gc.collect()
+                objects = gc.get_objects()
+                sizes.append((len(objects), sum(o.nbytes for o in objects if type(o) is torch.Tensor)))
+                del objects
+
+    trainer(monitor, At(1, measure), max_steps=1).fit(LM(zoo.tiny(n_layer=1)), loader())
+    assert sizes[1][0] - sizes[0][0] < 100 and sizes[1][1] <= sizes[0][1]
+
+
+def test_collapse_is_reported_once():
+    def collapse(_, module):
+        module.model.transformer.ln_f.bias.data.fill_(1e4)
+
+    with pytest.warns(UserWarning, match="Layer 3 has collapsed at step 2") as caught:
+        trainer(At(2, collapse), StructureMonitor()).fit(LM(lr=0), loader(), loader())
+    assert sum("collapsed" in str(w.message) for w in caught) == 1

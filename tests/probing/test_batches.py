@@ -1,0 +1,140 @@
+import collections
+import dataclasses
+
+import pytest
+import torch
+import transformers
+
+from lightning_softentropy import analyze
+from lightning_softentropy import functional as F
+from tests import zoo
+from tests.reference import assert_values, plugin_only
+from tests.zoo import POINTS, expected, text, tiny
+
+Pair = collections.namedtuple("Pair", "ids mask")
+
+
+@dataclasses.dataclass
+class Fields:
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+
+
+def left(ids, mask):
+    order = (torch.arange(ids.shape[1]) + mask.sum(1, keepdim=True)) % ids.shape[1]
+    return ids.gather(1, order), mask.gather(1, order)
+
+
+def ignoring(ids, mask):
+    return ids.masked_fill(mask == 0, -100)
+
+
+FORMS = {
+    "BatchEncoding": lambda i, m: transformers.BatchEncoding({"input_ids": i, "attention_mask": m}),
+    "other keys": lambda i, m: {"tokens": i, "mask": m.bool(), "source": ["web"] * len(i)},
+    "dataclass": Fields,
+    "tuple": lambda i, m: (i, m),
+    "named tuple": Pair,
+    "list with segments and targets": lambda i, m: [i, m * (torch.arange(16) > 3), m, ignoring(i, m)],
+    "padding flags": lambda i, m: (i, m == 0),
+    "anything under the mask": lambda i, m: (torch.where(m == 1, i, torch.randint(60, i.shape)), m),
+    "mapping and class": lambda i, m: ({"input_ids": i, "attention_mask": m}, torch.ones(len(i))),
+    "bare tensor": lambda i, m: i,
+    "int32": lambda i, m: i.int(),
+    "left padding": lambda i, m: dict(zip(["input_ids", "attention_mask"], left(i, m), strict=True)),
+    "left padding, no mask": lambda i, m: left(i, m)[0],
+    "shifted targets": lambda i, m: {"input_ids": i, "attention_mask": m, "labels": ignoring(i, m).roll(-1, 1)},
+}
+
+
+@pytest.mark.parametrize("build", [tiny, zoo.bert])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_values(form, build):
+    if form == "shifted targets" and build is zoo.bert:
+        build = lambda: tiny("bert", transformers.AutoModel)  # noqa: E731
+    model, batch = build(), text()
+    halves = [FORMS[form](*(value[rows] for value in batch.values())) for rows in (slice(9), slice(9, None))]
+    assert_values(analyze(model, halves).summary, analyze(model, [batch]).summary)
+
+
+def test_pad_equal_to_eos():
+    model, (ids, mask) = tiny(pad_token_id=None), text().values()
+    padded = ids.masked_fill(mask == 0, 2)
+    wanted = analyze(model, [(ids, mask)])
+    assert_values(analyze(model, [padded]).summary, wanted.summary)
+    closed = torch.arange(16) <= mask.sum(1, keepdim=True)  # the first EOS is text, as the mask says
+    report = analyze(model, [{"input_ids": padded, "attention_mask": closed}])
+    assert report.num_positions == closed.sum() > wanted.num_positions
+
+
+def test_padding_of_a_plain_model():
+    model, (ids, mask) = zoo.NanoGPT(), text().values()
+    assert analyze(model, [ids], pad_token_id=0).num_positions == mask.sum()
+    rows = mask.sum(1) != 15
+    assert analyze(model, [(ids[rows], ignoring(ids, mask)[rows])]).num_positions == mask[rows].sum()
+
+
+def test_packed_documents():
+    model, (ids, mask) = tiny("llama"), text().values()
+    packed = {"input_ids": ids[mask == 1][None], "position_ids": (mask.cumsum(1) - 1)[mask == 1][None]}
+    assert_values(analyze(model, [packed]).summary, analyze(model, [(ids, mask)]).summary)
+
+
+@pytest.mark.parametrize("kind", ["masked LM", "backbone", "plain"])
+def test_masked_batches_are_measured_unmasked(kind):
+    model = {"masked LM": zoo.bert, "backbone": lambda: tiny("bert", transformers.AutoModel)}.get(kind, zoo.NanoGPT)()
+    batch = text()
+    masked = zoo.mask_randomly(batch)
+    kept = masked["input_ids"].clone()
+    assert analyze(model, [masked]).summary == analyze(model, [batch]).summary
+    assert torch.equal(masked["input_ids"], kept)
+
+
+def test_tags_under_the_key_labels_are_not_text():
+    model, batch = tiny("bert", transformers.AutoModelForTokenClassification), text()
+    tags = ignoring(batch["input_ids"] % 5, batch["attention_mask"])
+    report = analyze(
+        model, [{**batch, "labels": tags}], labels=["token", {"pos": "labels"}], points=POINTS, layers=[-1]
+    )
+    labels = F.ngram_labels(*batch.values(), names=["token"]) | {"pos": tags}
+    states = [model.eval().bert(**batch).last_hidden_state]
+    assert_values(report.summary, expected(states, None, batch["attention_mask"], labels)[0])
+
+
+def test_labels_of_sequences_by_key_or_function():
+    model, batch = tiny(), text()
+    classes = torch.arange(24) % 3
+    batch["language"] = [["de", "en", "fr"][index] for index in classes]
+    labels = ["language", {"number": lambda b: classes, "spread": lambda b: classes[:, None].expand(24, 16)}]
+    report = analyze(model, [batch], labels=labels)
+    for key in ("disentanglement", "plugin/regularity"):
+        assert report.summary[f"{key}/language"] == report.summary[f"{key}/number"]
+    assert_values(
+        {k.replace("number", "spread"): v for k, v in report.summary.items() if "number" in k},
+        {k: v for k, v in plugin_only(report.summary).items() if "spread" in k},
+    )
+    assert set(report.label_variation("language")["label"]) == {"de", "en", "fr"}
+
+
+def test_random_labels_of_sequences_show_no_structure():
+    # Each sequence has a topic of its own, which a shuffle of single positions would credit to any label.
+    ids = torch.randint(3, 60, (256, 1)).expand(256, 32)
+    classes = torch.randint(40, (256,))
+    labels = {"class": 1, "as positions": lambda b: b[1][:, None].expand(-1, 32)}
+    summary = analyze(tiny(), [(ids, classes)], labels=labels).summary
+    assert abs(summary["disentanglement/class"]) < 0.02 < 0.06 < summary["disentanglement/as positions"]
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([], "probe is empty"),
+        ([{"input_ids": torch.ones(2, 5, dtype=torch.long), "attention_mask": torch.zeros(2, 5)}], "probe is empty"),
+        ([{"text": ["some words"]}], "No input found.*tokenised"),
+        ([torch.arange(5)], r"shape \(batch, seq\)"),
+        ("corpus.txt", "iterable of batches"),
+    ],
+)
+def test_bad_batches(batches, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        analyze(tiny(), batches)
