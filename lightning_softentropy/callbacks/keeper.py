@@ -34,6 +34,7 @@ class ProbeKeeper:
         self.stored: Tensor | None = None  # the batches, compressed
         self.fingerprint: str | None = None
         self.taken_from_given: list[Any] = []  # since a one-shot probe cannot be read for a second run
+        self._run: tuple[Host, Callable[[], Any], Callable[[Any], Any]] | None = None
         self.close()
 
     def open(self, host: Host, validation: Callable[[], Any], prepare: Callable[[Any], Any]) -> None:
@@ -44,7 +45,7 @@ class ProbeKeeper:
     def close(self) -> None:
         """Let go of the model."""
         self.collecting = False
-        self._run: tuple[Host, Callable[[], Any], Callable[[Any], Any]] | None = None
+        self._run = None
         self._runner: Runner | None = None
         self._measurement: Measurement | None = None
         self._passed: list[Any] = []

@@ -111,6 +111,7 @@ class Penalty:
         if key is not None and is_tokens(parts[key]):
             state = without_prompt(subject.model, state, parts[key].shape[1])
 
+        mask: Tensor | None
         told = call.get("attention_mask") if subject.backbone is not None else None
         if isinstance(padding := call.get("src_key_padding_mask"), Tensor):  # (batch, seq) in either order
             return state, (padding == 0).T if _time_first(subject) else padding == 0

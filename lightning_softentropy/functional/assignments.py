@@ -52,12 +52,12 @@ class _Logits(torch.autograd.Function):
     def forward(ctx: Any, z: Tensor, points: Tensor, scale: float, mask: Tensor | None) -> Tensor:
         slices, width, _ = points.shape
         wide = z.to(points.dtype).reshape(-1, slices, width)
-        with full_precision(z.device):
-            logits = torch.bmm(wide.transpose(0, 1), points).transpose(0, 1)  # (positions, slices, points)
         norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        # A zero vector has cosine 0 with every point. A norm that overflows gives NaN (0 * inf), not the same.
-        inverse = torch.where(norm == 0, 0.0, norm.reciprocal() + 0 * norm)
-        logits = torch.mul(logits, scale * inverse, out=logits if slices == 1 else logits.new_empty(logits.shape))
+        with full_precision(z.device):  # with the positions last, BLAS is a sixth faster on so few points
+            scores = torch.bmm(points.mT.contiguous(), wide.permute(1, 2, 0)).permute(2, 0, 1)
+        # A zero vector has cosine 0 with every point. A norm that overflows gives NaN (inf - inf), not the same.
+        inverse = norm.reciprocal().masked_fill_(norm == 0, 0.0).add_(norm - norm)
+        logits = torch.mul(scores, scale * inverse, out=scores.new_empty(scores.shape))  # (positions, slices, points)
         if mask is not None:  # padding may hold anything, NaN included
             logits.masked_fill_(~mask[:, None, None], 0.0)
         ctx.save_for_backward(z, points, logits, inverse, mask)

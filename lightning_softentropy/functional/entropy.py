@@ -13,13 +13,14 @@ from .numerics import sum_dtype, working_dtype
 
 def shannon(p: Tensor) -> Tensor:
     """Return the entropy of distributions on the last axis, over its maximum. Zeros give finite gradients."""
-    return (p * p.clamp_min(torch.finfo(p.dtype).tiny).log()).sum(-1) / -math.log(p.shape[-1])
+    logs = p.clamp_min(torch.finfo(p.dtype).tiny)
+    return (logs.log() * p if p.requires_grad else logs.log_().mul_(p)).sum(-1) / -math.log(p.shape[-1])
 
 
 def entropy_of_sum(total: Tensor) -> Tensor:
     """Return the entropy of the mean assignment, given the assignments' sum. It is 0 where there were none."""
     count = total.sum(-1, keepdim=True)
-    return shannon(total / torch.where(count == 0, 1.0, count))
+    return shannon(total / count.masked_fill(count == 0, 1.0))
 
 
 def assignment_sum(z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None) -> Tensor:

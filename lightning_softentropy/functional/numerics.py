@@ -1,7 +1,7 @@
 """Precision and device rules that all the arithmetic follows."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
     if reduced:
         backend.fp32_precision = "ieee"
     try:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
             yield
     finally:
         if reduced:
@@ -46,4 +46,4 @@ def ratio(top: Tensor, bottom: Tensor, *, zero: float = 1e-6, otherwise: float =
     Assignments are float32, so entropies below the default ``zero`` are rounding error, and their ratios noise.
     """
     vanishes = bottom.abs() <= zero
-    return torch.where(vanishes, otherwise, top / torch.where(vanishes, 1.0, bottom))
+    return (top / bottom.masked_fill(vanishes, 1.0)).masked_fill_(vanishes, otherwise)

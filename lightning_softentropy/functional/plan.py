@@ -124,10 +124,10 @@ class Plan:
             )
             self.blocks.append(block)
             self.num_rows = block.among_all.stop
-            rank = repeated.cumsum(0, dtype=torch.int32) - 1
+            # Labels without a row stay negative, whichever grouping's start is added.
+            rank = (repeated.cumsum(0, dtype=torch.int32) - 1).masked_fill_(~repeated, -(2**31))
             for grouping, (positions, ids) in enumerate([(level.order, level.ids), *map(level.shuffled, ancestors)]):
-                row = torch.where(repeated, rank + block.rows(grouping).start, -1)
-                next(targets).scatter_(0, positions, row.index_select(0, ids))
+                next(targets).scatter_(0, positions, rank.index_select(0, ids).add_(block.rows(grouping).start))
             if level in measured:
                 share = counted.float() / level.counts / max(num_counted, 1)
                 self._weights[block.label_mean].scatter_(0, level.order, share.index_select(0, level.ids))
@@ -160,13 +160,12 @@ class Plan:
     def route(self, positions: slice, device: torch.device) -> Route:
         """Look up a run of positions."""
         table = self._rows[:, positions].T.contiguous()
-        entries = (table.flatten() >= 0).nonzero()[:, 0]
-        rows = table.flatten().index_select(0, entries)
+        sources, groupings = (table >= 0).nonzero().T
+        rows = table.flatten().index_select(0, groupings.add(sources, alpha=table.shape[1]))
         if self._kept is not None:
             places = torch.searchsorted(self._kept, rows).clamp_(max=len(self._kept) - 1)
             found = self._kept[places] == rows
-            entries, rows = entries[found], places[found]
-        sources = entries // max(table.shape[1], 1)
+            sources, rows = sources[found], places[found]
         offsets = torch.nn.functional.pad(sources.bincount(minlength=len(table)).cumsum(0), (1, 0))
         weights = self._weights[:, positions].to(sum_dtype(device))
         return Route(to_device(sources, device), to_device(rows.long(), device), offsets, to_device(weights, device))

@@ -33,7 +33,7 @@ def accumulate(table: Tensor, route: Route, positions: slice, p: Tensor) -> None
 class Rows(NamedTuple):
     """What each row of a table says, as ``(rows, slices)``."""
 
-    count: Tensor
+    size: Tensor  # positions in the row
     entropy: Tensor  # of the mean assignment
     own: Tensor  # mean entropy of the single assignments
     gap: Tensor  # their difference

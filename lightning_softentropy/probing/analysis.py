@@ -78,5 +78,5 @@ def _host(model: nn.Module, fabric: Any) -> Host:
     if isinstance(model, nn.parallel.DistributedDataParallel):  # whose forward would wait for the other ranks
         model = model.module
     device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    ranks = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
-    return Host.of(model, device, *ranks, precision, wrapper, None if fabric is None else fabric.strategy)
+    rank, size = (0, 1) if fabric is None else (fabric.global_rank, fabric.world_size)
+    return Host.of(model, device, rank, size, precision, wrapper, None if fabric is None else fabric.strategy)

@@ -38,10 +38,12 @@ def cpu_copy(batch: Any) -> Any:
 def fingerprint(batches: list[Any]) -> str:
     """Return a digest of the tensors in some batches that are on the CPU."""
     digest = hashlib.blake2b(digest_size=16)
-    map_leaves(
-        lambda x, _: isinstance(x, Tensor) and digest.update(x.flatten().contiguous().view(torch.uint8).numpy()),
-        batches,
-    )
+
+    def add(tensor: Tensor) -> Tensor:
+        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+        return tensor
+
+    map_tensors(add, batches)
     return digest.hexdigest()
 
 

@@ -65,7 +65,7 @@ def take_turns(readers: list[Iterator[Any]]) -> Iterator[Any]:
 
 
 def _stream(loader: DataLoader) -> Iterator[Any]:
-    examples = iter(copy.copy(loader.dataset))  # type: ignore[call-overload]
+    examples = iter(copy.copy(loader.dataset))
     while chunk := list(islice(examples, loader.batch_size or 1)):
         yield loader.collate_fn(chunk if loader.batch_size else chunk[0])
 

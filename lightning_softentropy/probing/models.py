@@ -64,7 +64,7 @@ def find_subject(
             raise ValueError(problem)
         return Subject(root, root, problem=problem)
     if found:
-        return _pretrained_subject(root, *found.values(), decoder)
+        return _pretrained_subject(root, next(iter(found.values())), decoder)
     if decoder:
         raise ValueError("decoder=True is for encoder-decoder models of transformers. Name yours with submodule=.")
 

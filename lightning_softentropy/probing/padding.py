@@ -65,7 +65,13 @@ def _without_pad_runs(ids: Tensor, subject: Subject, pad_token_id: int | None, t
 
 def targets(parts: Mapping[Key, Any], key: Key) -> Tensor | None:
     """Return the batch's training targets, if it has one for each token."""
-    names = ["labels", "targets", "target", "y", *sorted((k for k in parts if isinstance(k, int)), reverse=True)]
+    names: list[Key] = [
+        "labels",
+        "targets",
+        "target",
+        "y",
+        *sorted((k for k in parts if isinstance(k, int)), reverse=True),
+    ]
     candidates = (parts.get(name) for name in names if name != key)
     return next((t for t in candidates if t is not None and is_tokens(t) and t.shape == parts[key].shape), None)
 

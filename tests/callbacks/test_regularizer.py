@@ -157,14 +157,21 @@ def test_schedule_and_logging():
 
 
 def test_the_sign_of_the_weight_sets_the_direction():
-    def entropy(weight):
-        torch.manual_seed(0)
-        module = LM()
-        module.configure_optimizers = lambda: torch.optim.Adam(module.parameters(), 3e-3)
-        trainer(EntropyRegularizer(weight, layers=[1, -1]), max_steps=30).fit(module, loader())
-        return analyze(module, loader(), layers=[-1]).summary["entropy"]
+    class Idle(LM):
+        def training_step(self, batch):
+            return 0 * super().training_step(batch)
 
-    assert entropy(-2.0) + 0.1 < entropy(0.0) < entropy(2.0) - 0.02
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 1e-3)
+
+    def cosine(weight):
+        torch.manual_seed(0)
+        module = Idle()
+        torch.nn.init.normal_(module.model.transformer.ln_f.bias, std=0.7)
+        trainer(EntropyRegularizer(weight, layers=[1, -1]), max_steps=30).fit(module, loader())
+        return analyze(module, loader(), layers=[-1], geometry=True).summary["mean_cosine"]
+
+    assert cosine(1.0) < 0.6 * cosine(0.0) < 0.6 * cosine(-1.0)
 
 
 def test_never_trains_on_the_monitors_points():

@@ -89,7 +89,7 @@ def test_state_of_format_1_opens_whole():
     assert monitor.tracker.history.steps == [0, 1, 2, 4, 5]
     assert torch.equal(monitor.tracker.history.values[:3], saved["history"]["values"][:3])
     torch.testing.assert_close(monitor.tracker.keeper.batches, unpack(saved["probe"]))
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         monitor.load_state_dict({"format": 2})
 
 
@@ -127,7 +127,7 @@ def test_a_model_that_turns_nan_logs_nan(tmp_path):
     spoil = At(3, lambda _, module: module.model.transformer.h[1].mlp.c_fc.bias.data.fill_(math.nan))
     loggers = [log, L.pytorch.loggers.TensorBoardLogger(tmp_path)]
     trainer(spoil, StructureMonitor(geometry=True, subspace_dim=8), logger=loggers).fit(LM(), loader(), loader())
-    values = [values for step, values in log.rows if step == 4 and "structure/entropy" in values][0]
+    values = next(values for step, values in log.rows if step == 4 and "structure/entropy" in values)
     assert all(math.isnan(value) for tag, value in values.items() if "coverage" not in tag and "stderr/m" not in tag)
 
 

@@ -13,7 +13,19 @@ from tests import zoo
 from tests.reference import assert_values
 from tests.zoo import POINTS, expected, text, tiny
 
-ENCODERS = ["bert", "roberta", "distilbert", "albert", "modernbert", "electra", "deberta-v2", "mpnet", "fnet", "xlm", "convbert"]
+ENCODERS = [
+    "bert",
+    "roberta",
+    "distilbert",
+    "albert",
+    "modernbert",
+    "electra",
+    "deberta-v2",
+    "mpnet",
+    "fnet",
+    "xlm",
+    "convbert",
+]
 DECODERS = ["gpt2", "gpt_neox", "llama", "opt", "bloom", "falcon", "gemma2", "phi", "mixtral", "qwen2_moe", "olmoe"]
 
 

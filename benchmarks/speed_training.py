@@ -1,0 +1,135 @@
+"""The monitor, the regulariser and ``analyze``, beside a training step and the bare backbone."""
+
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from timing import clock, duration, in_turn, megabytes, peak_bytes, table
+from torch.utils.tensorboard import SummaryWriter
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig, LlamaConfig
+
+from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
+from lightning_softentropy.probing.host import Host
+from lightning_softentropy.reporting.loggers import Sink
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import bert
+import gpt
+
+STEPS, STEP_TOKENS, PROBE_TOKENS = 10_000, 4096, 16384
+MODELS = ("gpt-example", "bert-example", "768x4", "bert-base", "1b")
+
+
+def build(name, ids, device):
+    """Return a model with random weights, its loss, and real text cut into its sequences."""
+    if name.endswith("example"):
+        example = gpt if name.startswith("gpt") else bert
+        options = example.parser.parse_args([])
+        module = example.make_module(options, options.vocab_size).to(device)
+        model, loss, length = module.model, module, options.block_size
+    else:
+        if name == "1b":
+            sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+            model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, pad_token_id=None))
+        else:  # the head of 768x4 is a third of BERT's, like its depth
+            sizes = {"num_hidden_layers": 4, "vocab_size": 10174} if name == "768x4" else {}
+            model = AutoModelForMaskedLM.from_config(BertConfig(**sizes, pad_token_id=None))
+        model, loss, length = model.to(device), lambda batch: model(**batch).loss, 128
+    ids = ids[:PROBE_TOKENS].unique(return_inverse=True)[1] % model.config.vocab_size
+    return model, loss, list(ids.reshape(-1, STEP_TOKENS // length, length).to(device))
+
+
+def train_step(loss, optimizer, ids):
+    labels = ids.masked_fill(torch.rand(ids.shape, device=ids.device) > 0.15, -100)
+    loss({"input_ids": ids, "labels": labels}).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@torch.no_grad()
+def backbone(model, batches):
+    model.eval()
+    for ids in batches:
+        model.base_model(input_ids=ids, use_cache=False)
+    model.train()
+
+
+def added_by_regularizer(model, ids, layers, device):
+    """Time all that the callback does in a step, forward and backward: the difference of two steps is lost in noise."""
+    regularizer = EntropyRegularizer(layers=layers)
+    regularizer.attach(model, 1, [])
+    penalty, batch = regularizer.penalty, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    penalty.begin(batch)
+    model.base_model(**batch)
+    captured = [(slot, state.detach().requires_grad_(), call) for slot, state, call in penalty.captured]
+    steps = iter(range(10**9))
+
+    def work():
+        penalty.begin(batch)
+        penalty.captured = list(captured)
+        states = [state for _, state, _ in captured]
+        for gradient in torch.autograd.grad(regularizer.term(next(steps)), states):
+            gradient.add_(gradient)  # autograd adds it to the gradient that comes from the model's own loss
+
+    seconds = in_turn({"work": work}, device, seconds=1.0)["work"]
+    regularizer.detach()
+    return seconds
+
+
+def measure_model(name, args, folder):
+    device = args.device
+    model, loss, batches = build(name, args.ids, device)
+    step = partial(train_step, loss, torch.optim.AdamW(model.parameters(), 1e-5), batches[0])
+    step()
+    tracker = StructureMonitor(batches).tracker
+    writer = SummaryWriter(folder)
+    start = clock(device)
+    tracker.start(Host(model, device), 0, [Sink.of_writer(writer)], lambda: None, lambda batch: batch)
+    first = clock(device) - start
+    steps = iter(range(1, 10**9))
+
+    def with_pictures():
+        tracker.measure(next(steps))
+        tracker.draw()
+        writer.flush()
+
+    rivals = {
+        "step": step,
+        "backbone": partial(backbone, model, batches),
+        "measurement": with_pictures,
+        "analyze": partial(analyze, model, batches),
+        "subspaces": partial(analyze, model, batches, subspace_dim=32),
+    }
+    times = in_turn(rivals, device, seconds=float("inf"), most=args.repeats + 1 if "example" not in name else 8)
+    later = sum(map(tracker.due, range(1, STEPS + 1)))
+    times["monitor"] = first + later * times["measurement"]
+    depth = len(tracker.last.layers) - 1
+    times["one layer"] = added_by_regularizer(model, batches[0], [-1], device)
+    times["all layers"] = added_by_regularizer(model, batches[0], list(range(1, depth + 1)), device)
+    memory = [peak_bytes(work, device) for work in (lambda: tracker.measure(next(steps)), step)]
+    return times, memory
+
+
+def training(args):
+    with tempfile.TemporaryDirectory() as folder:
+        results = {name: measure_model(name, args, folder) for name in args.models}
+    row = table("", *results)
+
+    def line(title, cell):
+        row(title, *(cell(times, memory) for times, memory in results.values()))
+
+    line(f"Training step, {STEP_TOKENS:,} tokens", lambda t, _: duration(t["step"]))
+    line(f"Backbone forward, {PROBE_TOKENS:,} tokens", lambda t, _: duration(t["backbone"]))
+    for title, key in [
+        ("Measurement with pictures", "measurement"),
+        ("`analyze`", "analyze"),
+        ("`analyze`, both views", "subspaces"),
+    ]:
+        line(f"{title}, over the backbone", lambda t, _, key=key: f"{t[key] / t['backbone']:.2f}x")
+    line(f"Monitor, share of {STEPS:,} steps", lambda t, _: f"{t['monitor'] / t['step'] / STEPS:.2%}")
+    for key in ("one layer", "all layers"):
+        line(f"Regulariser on {key}, share of a step", lambda t, _, key=key: f"{t[key] / t['step']:.2%}")
+    line("Peak memory of a measurement", lambda _, memory: megabytes(memory[0]))
+    line("Peak memory of a training step", lambda _, memory: megabytes(memory[1]))
