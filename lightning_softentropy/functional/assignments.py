@@ -102,7 +102,7 @@ def assign_tiles(
     if torch.is_grad_enabled() and z.requires_grad:  # all is saved for backward, so tiles would only add a copy
         size = max(len(z), 1)
     else:
-        size = max((2**21 if z.device.type == "cpu" else 2**26) // (slices * (width + 4 * columns)), 1)
+        size = max((2**21 if z.device.type == "cpu" else 2**25) // (slices * (width + 4 * columns)), 1)
     for start in range(0, max(len(z), 1), size):
         rows = slice(start, min(start + size, len(z)))
         keep = None if mask is None else mask[rows]

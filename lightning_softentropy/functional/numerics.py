@@ -25,6 +25,14 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @contextmanager
+def on_cpu() -> Iterator[None]:
+    """Make new tensors on the CPU, as label work does, whatever ``torch.set_default_device`` says."""
+    # A device context slows every torch call, so it is entered only when needed.
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
+
+
+@contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast and reduced-precision matrix products, whose error the scale would multiply by 100."""
     backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]

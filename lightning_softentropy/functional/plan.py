@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .grouping import Level, group
-from .numerics import sum_dtype, to_device
+from .numerics import on_cpu, sum_dtype, to_device
 from .sampling import keep, quota
 
 ALL_POSITIONS = 0  # the row that sums every position
@@ -73,6 +73,7 @@ class Plan:
         sequences: See :func:`group`.
     """
 
+    @on_cpu()
     def __init__(
         self,
         labels: Mapping[str, Tensor],
@@ -132,6 +133,7 @@ class Plan:
                 share = counted.float() / level.counts / max(num_counted, 1)
                 self._weights[block.label_mean].scatter_(0, level.order, share.index_select(0, level.ids))
 
+    @on_cpu()
     def within(self, max_rows: int, sample: int = 0) -> Self:
         """Return this plan if its table has at most ``max_rows``, or else one for a weighted sample of its labels.
 

@@ -99,8 +99,8 @@ class Measurement:
     def _reduce(self, states: dict[int, LayerState], by_label: bool) -> list[_Result]:
         results = []
         for plan, group in groupby(list(states), self.plans.__getitem__):
-            rows, extras = [], []
-            for slot in group:
+            slots, rows, extras = list(group), [], []
+            for slot in slots:
                 state = states.pop(slot)
                 rows.append(state.compute())
                 extras.append(geometry(state.moments, self.probe.num_positions) if self.settings.geometry else {})
@@ -108,11 +108,18 @@ class Measurement:
             parts = [part for layer in rows for part in layer]
             values = measures(plan, Rows(*(torch.cat(columns, 1) for columns in zip(*parts, strict=True))))
             columns = iter(torch.stack(list(values.values())).cpu().split([part.gap.shape[1] for part in parts], 1))
-            for (layer_view, *_), extra in zip(rows, extras, strict=True):
+            for slot, (layer_view, *_), extra in zip(slots, rows, extras, strict=True):
                 views = {view.prefix: dict(zip(values, next(columns), strict=True)) for view in self.views[0]}
                 variations = {name: label_variation(plan, layer_view, name) for name in plan.sets if by_label}
-                results.append(_Result(views, extra, float(layer_view.gap[ALL_POSITIONS].mean()), variations))
+                spread = float(layer_view.gap[ALL_POSITIONS].mean()) / self._widest_spread(self.views[slot][0])
+                results.append(_Result(views, extra, spread, variations))
         return results
+
+    def _widest_spread(self, view: View) -> float:
+        """Return roughly the spread of vectors that point everywhere, which is small for a low scale in a wide layer."""
+        if self.settings.scale == "calibrated":
+            return 1.0
+        return min(self.settings.scale**2 / (2 * view.points.shape[1] * math.log(view.shape[1])), 1.0)
 
     def _label_names(self, name: str) -> list[Any]:
         """Return the labels that every layer keeps, as the user knows them, with n-grams in reading order."""

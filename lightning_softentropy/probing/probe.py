@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..functional.labels import check_integers, document_starts, ngram_labels
+from ..functional.numerics import on_cpu
 from .batches import cpu_copy, describe, fields, take_rows
 from .options import LabelSource
 from .reader import Item, Reader
@@ -73,6 +74,7 @@ class Probe:
         self.items = [reader.read(batch) for batch in batches]
         self.num_positions = sum(int((item.mask != 0).sum()) for item in self.items)
 
+    @on_cpu()
     def labels(self) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, list[str]]]:
         """Return each set as ``(positions, columns)``; the sequences, for sets that label those; and string classes."""
         settings = self.reader.settings

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..functional.labels import IGNORE
+from ..functional.numerics import on_cpu
 from .batches import PADDING_KEYS, Key, describe, fields, input_key, is_tokens, map_tensors, with_field
 from .models import Subject
 from .options import Settings
@@ -55,6 +56,7 @@ class Reader:
         found = [(ids, targets(parts, key)) for (key, ids), parts in pairs if is_tokens(ids)]
         self.masked = is_masked_lm([(ids, wanted) for ids, wanted in found if wanted is not None], self.subject)
 
+    @on_cpu()
     def read(self, batch: Any) -> Item:
         """Prepare a batch that is on the CPU."""
         key, main = self.main(batch)

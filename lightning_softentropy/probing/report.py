@@ -26,7 +26,8 @@ class Report:
         layer_stderr: Their standard errors.
         layer_names: Each layer's index or module name.
         num_positions: How many positions of text were measured.
-        spreads: Each layer's entropy minus the mean entropy of single assignments: 0 if all vectors point one way.
+        spreads: Each layer's entropy minus the mean entropy of single assignments, over the most that its width and
+            the scale allow. It is 0 if all vectors point one way.
         label_values: What :meth:`label_variation` reads.
     """
 
@@ -94,7 +95,7 @@ def summarise(
             keys = [prefix + key for key in values]
             draws = torch.stack(list(values.values()))
             count = draws.shape[1]
-            spread = draws.std(1) / math.sqrt(count) if count > 1 else torch.full((len(keys),), math.nan)
+            spread = draws.std(1) / math.sqrt(count) if count > 1 else draws[:, 0] * math.nan
             layer.update(zip(keys, draws.mean(1).tolist(), strict=True))
             error.update(zip(keys, spread.tolist(), strict=True))
         layer.update(extra)

@@ -45,7 +45,7 @@ class Runner:
     @contextmanager
     def session(self) -> Iterator[None]:
         """The context in which to call :meth:`run`."""
-        with evaluating(self.host.root, self.host.device, self.settings.seed, self.sharded):
+        with evaluating(self.host.wrapper or self.host.root, self.host.device, self.settings.seed, self.sharded):
             yield
 
     def run(self, feed: Any, shape: tuple[int, ...], slots: list[int], receive: Receiver) -> None:

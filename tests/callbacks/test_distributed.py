@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
@@ -121,3 +122,25 @@ def test_ddp_spawn(tmp_path):
     fit.fit(module, loader(), loader(seed=1))
     wanted = analyze(module, loader(seed=1)).summary["share/bigram"]
     assert fit.callback_metrics["structure/share/bigram"].item() == pytest.approx(wanted, abs=1e-5)
+
+
+def _tensor_parallel(rank):
+    class Split(Joined):
+        def configure_model(self):
+            for block in self.model.model.layers if rank is not None else ():
+                plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+                parallelize_module(block.mlp, self.device_mesh["tensor_parallel"], plan)
+
+    module, log = Split(), Recorder()
+    module.model = tiny("llama")
+    ranks = (
+        {} if rank is None else {"devices": 2, "strategy": ModelParallelStrategy(1, 2, process_group_backend="gloo")}
+    )
+    fit = trainer(StructureMonitor(), EntropyRegularizer(0.3), logger=log, use_distributed_sampler=False, **ranks)
+    fit.fit(module, loader(), loader(seed=1))
+    return log.rows
+
+
+def test_tensor_parallel_ranks_train_and_log_as_one():
+    for (_, got), (_, wanted) in zip(on_ranks(_tensor_parallel)[0], _tensor_parallel(None), strict=True):
+        assert_values(got, wanted, 1e-4)

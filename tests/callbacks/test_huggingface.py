@@ -7,6 +7,8 @@ import transformers
 from lightning_softentropy import EntropyRegularizer, SoftEntropyLoss, StructureMonitor, analyze
 from lightning_softentropy.callbacks.huggingface import attach
 from tests import zoo
+from tests.ranks import on_ranks
+from tests.reference import assert_values
 from tests.zoo import text, tiny
 
 
@@ -79,3 +81,16 @@ def test_resume_after_a_crash():
     resumed.train("out/checkpoint-2")
     assert steps(resumed) == monitor.tracker.history.steps == [0, 1, 2, 4, 5]
     assert build(tiny()).train("out/checkpoint-2").global_step == 5
+
+
+def _on_a_rank(rank):
+    model, monitor = tiny(), StructureMonitor()
+    trainer = build(model, monitor, EntropyRegularizer(), ddp_backend="gloo")
+    trainer.train()
+    return trainer.args.world_size, monitor.last.summary, analyze(model, zoo.loader()).summary
+
+
+def test_two_processes():
+    first, second = on_ranks(_on_a_rank)
+    assert first == second and first[0] == 2
+    assert_values(*first[1:])

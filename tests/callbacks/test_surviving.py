@@ -204,3 +204,9 @@ def test_collapse_is_reported_once():
     with pytest.warns(UserWarning, match="Layer 3 has collapsed at step 2") as caught:
         trainer(At(2, collapse), StructureMonitor()).fit(LM(lr=0), loader(), loader())
     assert sum("collapsed" in str(w.message) for w in caught) == 1
+
+
+def test_a_low_scale_is_no_collapse():
+    monitor = StructureMonitor(scale=0.5)
+    trainer(monitor, max_steps=1).fit(LM(), loader(), loader())  # a warning would fail the test
+    assert min(monitor.last.spreads) > 0.3

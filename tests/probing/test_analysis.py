@@ -110,3 +110,11 @@ def test_processes_share_one_analysis_through_fabric():
     assert_values(same.summary, alone.summary)
     assert_values(one_sided.summary, alone.summary)
     assert_values(parts.summary, {key: value for key, value in alone.summary.items() if "plugin" in key})
+
+
+def test_another_default_device_changes_nothing():
+    model, batches = zoo.NanoGPT(), [text()]
+    options = {"labels": ["token", {"side": lambda _: [0, 1] * 12}], "geometry": True}
+    wanted = analyze(model, batches, **options)
+    with torch.device("meta"):
+        assert analyze(model, batches, **options) == wanted
