@@ -30,6 +30,8 @@ def correlate(
     model_column: Annotated[str, Option(help="The column of model names in SCORES.")] = "model",
 ) -> None:
     """Correlate each measure with each task's score, across models."""
+    import pandas as pd
+
     from ..reporting.statistics import correlations, with_level_sums
     from ..reporting.studies import save_figure, scores_figure
     from .tables import read_numbers, write_csv
@@ -58,9 +60,11 @@ def correlate(
         )
         # The panels of the paper's figure 5, then the strongest of the rest.
         in_paper = rows["measure"].str.fullmatch("disentanglement/(token|bigram|trigram)")
-        plotted = [*rows.index[in_paper].sort_values(), *rows.index[~in_paper]][:_PLOTTED_PER_TASK]
+        plotted = pd.concat([rows[in_paper].sort_index(), rows[~in_paper]])
+        repeats = measures[plotted["measure"]].T.round(9).duplicated()  # share/token is disentanglement/token
+        plotted = plotted[~repeats.to_numpy()].head(_PLOTTED_PER_TASK)
         stem = re.sub(r"[^A-Za-z0-9]+", "-", task)[:60].strip("-")
-        save_figure(scores_figure(measures, tasks[task], rows.loc[plotted]), out / f"scatter-{number}-{stem}.png")
+        save_figure(scores_figure(measures, tasks[task], plotted), out / f"scatter-{number}-{stem}.png")
     show(
         f"\n{(tested['p'] < 0.05).sum()} of {len(tested)} tests have p < 0.05, "
         f"and {(tested['p_holm'] < 0.05).sum()} after Holm's correction for all {len(tested)}."

@@ -58,10 +58,10 @@ def find_models(name: str, *, allow_pickle: bool = False) -> list[Source]:
         return [Source(name, name, name if step is None else str(path.parent), step=step)]
     files = sorted(path.rglob("*.ckpt"), key=lambda file: (file.name.startswith("last"), file))
     found: dict[object, Source] = {}
-    for location in folders + files:
-        [source] = find_models(os.path.join(name, location.relative_to(path)), allow_pickle=allow_pickle)
+    for item in folders + files:
+        [source] = find_models(os.path.join(name, item.relative_to(path)), allow_pickle=allow_pickle)
         # last.ckpt usually repeats a numbered checkpoint.
-        found.setdefault(location if source.step is None else (source.run, source.step), source)
+        found.setdefault(item if source.step is None else (source.run, source.step), source)
     if not found:
         raise UserError(f"{name} holds no model: no config.json, *.ckpt file or checkpoint-N folder.")
     sources = sorted(found.values(), key=lambda source: (source.run, source.step or 0))

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ..reporting.figures import information_plane, layer_profiles
 from ..reporting.studies import save_figure, scaling_figure
-from .console import show, show_table
+from .console import note, show, show_table
 from .results import Result, model_table
 
 _AXES = {"size": "parameters", "depth": "depth", "width": "width", "step": "step"}
+_MOST_PROFILES = 10  # as many as have colours of their own
 
 
 def show_summary(results: Sequence[Result]) -> None:
@@ -31,10 +33,9 @@ def show_summary(results: Sequence[Result]) -> None:
 
 def draw_figures(results: Sequence[Result], folder: Path) -> None:
     """Draw what these models and label sets allow, and remove figures left by an earlier choice of models."""
-    reports = {result.model: result.report for result in results}
     models = model_table(results)
-    summary = pd.DataFrame({name: report.summary for name, report in reports.items()}).T
-    stderr = pd.DataFrame({name: report.stderr for name, report in reports.items()}).T
+    summary = pd.DataFrame({result.model: result.report.summary for result in results}).T
+    stderr = pd.DataFrame({result.model: result.report.stderr for result in results}).T
     for name, axis in _AXES.items():
         # Checkpoints of one size belong on the step axis; a lone model is still worth a picture.
         varies = models[axis].nunique() > 1 or (name == "size" and models["step"].nunique() < 2)
@@ -43,6 +44,19 @@ def draw_figures(results: Sequence[Result], folder: Path) -> None:
             path.unlink(missing_ok=True)
             if varies:
                 save_figure(scaling_figure(models, summary, stderr, axis, plugin=plugin), path)
+    if len(results) > _MOST_PROFILES:
+        note(f"The per-layer figures show {_MOST_PROFILES} of the {len(results)} models; layers.csv has them all.")
+        results = [results[index] for index in np.linspace(0, len(results) - 1, _MOST_PROFILES).round().astype(int)]
+    names = _short_names([result.model for result in results])
+    reports = {name: result.report for name, result in zip(names, results, strict=True)}
     save_figure(layer_profiles(reports), folder / "layers.png")
     if summary.columns.str.startswith("optimality/").any():
         save_figure(information_plane(reports), folder / "information_plane.png")
+
+
+def _short_names(names: list[str]) -> list[str]:
+    """Names for a legend, without the parts of their paths that all of them share."""
+    parts = [name.split("/") for name in names]
+    shared = set(parts[0]).intersection(*parts)
+    short = ["/".join(part for part in path if part not in shared) for path in parts]
+    return short if all(short) and len(set(short)) == len(names) else names

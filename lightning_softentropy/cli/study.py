@@ -90,7 +90,7 @@ class Study:
         limits = (getattr(config, "max_position_embeddings", None), tokenizer.model_max_length)
         max_length = min([settings.max_length, *(limit for limit in limits if limit and limit > 0)])
         if max_length < settings.max_length:
-            note(f"{source.name} takes at most {max_length} tokens, so its sequences are cut there.")
+            note(f"  Sequences are cut at this model's context, {max_length} tokens.")
         batches = make_batches(
             self.corpus,
             tokenizer,
@@ -106,14 +106,14 @@ class Study:
                 labels=settings.labels.split(","),
                 fabric=fabric if fabric.world_size > 1 else None,
                 progress=fabric.is_global_zero,
-                context=settings.context,
+                context="left" if settings.context == "left" else "right",
                 num_draws=settings.num_draws,
                 min_count=settings.min_count,
                 geometry=settings.geometry,
                 memory_budget=settings.memory_budget * 10**6,
                 decoder=settings.decoder,
                 num_points=settings.num_points,
-                scale=settings.scale if settings.scale == "calibrated" else float(settings.scale),
+                scale="calibrated" if settings.scale == "calibrated" else float(settings.scale),
                 subspace_dim=settings.subspace_dim or None,
                 seed=settings.seed,
             )

@@ -33,7 +33,8 @@ def spearman(x: ArrayLike, y: ArrayLike) -> Correlation:
     pairs = np.array([x, y], dtype=np.float64)
     pairs = pairs[:, ~np.isnan(pairs).any(axis=0)]
     n = pairs.shape[1]
-    if n < 3 or (pairs == pairs[:, :1]).all(axis=1).any():
+    # Values that differ only by rounding, as one mean does over different numbers of layers, have no order.
+    if n < 3 or np.isclose(pairs, pairs[:, :1], rtol=1e-12, atol=0).all(axis=1).any():
         return Correlation(n, math.nan, math.nan)
     rho, p = stats.spearmanr(*pairs)
     if n <= _MOST_FOR_EXACT_P:

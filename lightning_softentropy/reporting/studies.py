@@ -1,14 +1,18 @@
 """The figures of the paper's three studies: structure over training, against model size, and against task scores."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
+from ..functional.labels import ngram_order
 from .figures import COLORS, literal
 from .statistics import spearman
 
@@ -28,18 +32,21 @@ def curves_figure(curves: pd.DataFrame, trends: pd.DataFrame, *, plugin: bool = 
     """The paper's figure 2, from the tables of ``mean_curves`` and ``curve_trends``."""
     prefix = "plugin/" if plugin else ""
     measures = ("disentanglement", "share", "regularity", "variation", "entropy")
-    panels = {measure: lines for measure in measures if (lines := _lines(trends.index, prefix, measure))}
+    panels = [(measure, lines, True) for measure in measures if (lines := _lines(trends.index, prefix, measure))]
+    # A logarithmic axis hides how much of a run comes after the peak, so the first panel is also drawn without one.
+    panels += [(f"{measure}, linear steps", lines, False) for measure, lines, _ in panels[:1]]
     figure, axes = _grid(len(panels), columns=3)
-    for ax, (measure, lines) in zip(axes, panels.items(), strict=False):
+    for ax, (title, lines, logarithmic) in zip(axes, panels, strict=True):
         for key, (name, color) in lines.items():
             curve = curves[curves["key"] == key].sort_values("step")
             ax.plot(curve["step"], curve["mean"], color=color, label=_with_rho(name, trends.at[key, "rho"]))
             ax.fill_between(curve["step"], curve["low"], curve["high"], color=color, alpha=0.2, linewidth=0)
             if key == f"{prefix}disentanglement/token":
-                ax.plot(trends.at[key, "peak_step"], trends.at[key, "peak"], "v", color=color)
-        _step_axis(ax)
-        ax.set(title=measure, xlabel="step", xlim=(curves["step"].min(), curves["step"].max()))
-        ax.legend(fontsize="small", frameon=False)
+                ax.plot(trends.at[key, "peak_step"], trends.at[key, "peak"], "v", color=color, zorder=3)
+        if logarithmic:
+            _step_axis(ax)
+        ax.set(xlabel="step", xlim=(curves["step"].min(), curves["step"].max()))
+        _heading(ax, title, ax.get_legend_handles_labels()[0])
     runs = curves["runs"].max()
     figure.suptitle(f"{_form(plugin)} values: " + (f"mean of {runs} runs, 95% bands" if runs > 1 else "one run"))
     return figure
@@ -63,17 +70,17 @@ def scaling_figure(
     ]
     panels = [(title, lines) for title, lines in panels if lines]
     figure, axes = _grid(len(panels), columns=len(panels) // len(views))
-    for ax, (title, lines) in zip(axes, panels, strict=False):
+    for ax, (title, lines) in zip(axes, panels, strict=True):
         handles = []
         for key, (name, color) in lines.items():
             for group, x in series.items():
                 errors = stderr.reindex(index=x.index, columns=[key])[key].fillna(0)
-                style = {"marker": markers[group], "linestyle": "-" if x.is_unique else "none"}
-                ax.errorbar(x, summary.loc[x.index, key], errors, color=color, markersize=4, capsize=2, **style)
+                style = markers[group] + ("-" if x.is_unique else "")
+                ax.errorbar(x, summary.loc[x.index, key], errors, fmt=style, color=color, markersize=4, capsize=2)
             rho = spearman(models[axis], summary.loc[models.index, key]).rho
             handles.append(Line2D([], [], color=color, label=_with_rho(name, rho)))
-        ax.legend(handles=handles, fontsize="small", frameon=False)
-        ax.set(title=title, xlabel="parameters, without the head" if axis == "parameters" else axis)
+        _heading(ax, title, handles)
+        ax.set_xlabel("parameters, without the head" if axis == "parameters" else axis)
         _model_axis(ax, axis, sorted(set(models[axis])))
     if 1 < len(series) <= len(_MARKERS):
         keys = [Line2D([], [], color="gray", marker=marker) for marker in markers.values()]
@@ -86,7 +93,7 @@ def scaling_figure(
 def scores_figure(measures: pd.DataFrame, scores: pd.Series, rows: pd.DataFrame) -> Figure:
     """The paper's figure 5: one task's scores against the measure of each of ``rows``, taken from ``correlations``."""
     figure, axes = _grid(len(rows), columns=3)
-    for ax, row in zip(axes, rows.itertuples(), strict=False):
+    for ax, row in zip(axes, rows.itertuples(), strict=True):
         hue = row.measure.replace("disentanglement/", "variation/")
         if hue != row.measure and hue in measures and measures[hue].notna().all():
             dots = ax.scatter(measures[row.measure], scores, c=measures[hue], cmap="coolwarm", edgecolors="gray")
@@ -103,11 +110,17 @@ def scores_figure(measures: pd.DataFrame, scores: pd.Series, rows: pd.DataFrame)
 def _grid(panels: int, columns: int) -> tuple[Figure, list[Axes]]:
     columns = max(1, min(panels, columns))
     rows = max(1, math.ceil(panels / columns))
-    figure = Figure(figsize=(max(4.0 * columns, 6.5), 3.2 * rows + 0.4), layout="constrained")
+    figure = Figure(figsize=(max(4.0 * columns, 6.5), 3.4 * rows + 0.4), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def _heading(ax: Axes, title: str, handles: Sequence[Artist]) -> None:
+    """The title and the legend stand above the panel, where they cover no line."""
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "borderaxespad": 0, "columnspacing": 1}
+    ax.legend(handles=handles, title=title, title_fontsize="large", fontsize="small", ncols=2, frameon=False, **place)
 
 
 def _lines(keys: pd.Index, prefix: str, measure: str) -> dict[str, tuple[str, str]]:
@@ -117,8 +130,11 @@ def _lines(keys: pd.Index, prefix: str, measure: str) -> dict[str, tuple[str, st
         return {key: (measure, "black")} if key else {}
     start = f"{prefix}{measure}/"
     names = [key.removeprefix(start) for key in keys if key.startswith(start) and not key.startswith(start + "next_")]
+    if measure == "share":  # only these add up to 1
+        names = [name for name in names if ngram_order(name) or name == "residual"]
     others = [name for name in names if name not in COLORS]
-    colors = {**COLORS, **{name: _OTHER_COLORS[index % len(_OTHER_COLORS)] for index, name in enumerate(others)}}
+    colors = COLORS | {"residual": "gray"}  # its usual colour suits an area, and is too faint for a line
+    colors |= {name: _OTHER_COLORS[index % len(_OTHER_COLORS)] for index, name in enumerate(others)}
     return {start + name: (name, color) for name, color in colors.items() if name in names}
 
 

@@ -151,10 +151,11 @@ def test_parts_of_speech_become_a_label_set(measure, save_gpt, text):
 
 def test_checkpoints_give_a_row_each_and_a_step_figure(measure, make_gpt, make_tokenizer):
     make_tokenizer().save_pretrained("run")
-    for step in (100, 20):
+    steps = range(20, 130, 10)
+    for step in steps:
         make_gpt(seed=step).save_pretrained(f"run/checkpoint-{step}")
-    assert measure("run", "--subspace-dim", 0, "--labels", "token").code == 0
-    assert list(summary().index) == ["run/checkpoint-20", "run/checkpoint-100"]
+    assert "show 10 of the 11 models" in measure("run", "--subspace-dim", 0, "--labels", "token").err
+    assert list(summary().index) == [f"run/checkpoint-{step}" for step in steps]
     assert {path.stem for path in Path("out/figures").iterdir()} == {"step", "step_plugin", "layers"}
 
 

@@ -1,4 +1,6 @@
 import math
+import re
+import shlex
 from pathlib import Path
 
 import pandas as pd
@@ -60,6 +62,17 @@ def test_no_point_of_a_long_run_is_dropped():
         for step in range(10_050):
             writer.add_scalar("structure/entropy", 0.5, step)
     assert len(read_runs([Path("logs")], "structure")["logs"]) == 10_050
+
+
+def test_the_manuals_offline_commands_run(run, undrawn):
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    log("runs/gpt/version_0")
+    Path("scores.csv").write_text(re.search(r"```csv\n(.*?)```", manual, re.DOTALL)[1])
+    Path("results").mkdir()
+    rows = [f"runs/seed{seed},0.{seed},0.{9 - seed}" for seed in range(3)]
+    Path("results/summary.csv").write_text("\n".join(["model,entropy,disentanglement/bigram", *rows]))
+    commands = re.findall(r"^softentropy ((?:curves|correlate) .*)", manual, re.MULTILINE)
+    assert [run(*shlex.split(command)).code for command in commands] == [0, 0, 0]
 
 
 def test_unusable_logs_get_one_line(run, undrawn):

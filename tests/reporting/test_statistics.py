@@ -22,7 +22,7 @@ def test_large_samples_follow_scipy_and_skip_missing_pairs():
     assert spearman(range(10), range(10)).p == pytest.approx(2 / math.factorial(10))
 
 
-@pytest.mark.parametrize(("x", "y"), [([1, 2], [1, 2]), ([1, 1, 1], [1, 2, 3]), ([], [])])
+@pytest.mark.parametrize(("x", "y"), [([1, 2], [1, 2]), ([0.3, 0.1 + 0.2, 0.3], [1, 2, 3]), ([], [])])
 def test_too_little_to_rank_gives_nan(x, y):
     assert np.isnan(spearman(x, y)[1:]).all()
 
