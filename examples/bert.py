@@ -122,6 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     if trainer.is_global_zero:
         tokenizer.save_pretrained(Path(trainer.logger.log_dir, "tokenizer"))
     trainer.fit(module, train, validation)
+    trainer.save_checkpoint(Path(trainer.checkpoint_callback.dirpath, f"step={trainer.global_step:06d}.ckpt"))
 
     loss = trainer.validate(module, validation, verbose=False)[0]["loss/validation"]
     if trainer.is_global_zero:

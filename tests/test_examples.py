@@ -11,7 +11,7 @@ import torch
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-TINY = "--steps 6 --layers 1 --width 32 --heads 2 --vocab-size 300 --block-size 16 --batch-size 32 --monitor-every 4"
+TINY = "--steps 7 --layers 1 --width 32 --heads 2 --vocab-size 300 --block-size 16 --batch-size 32 --monitor-every 4"
 
 
 @pytest.fixture(autouse=True)
@@ -50,12 +50,12 @@ def test_example_logs_curves_and_leaves_checkpoints_that_load_alone(name, text_f
 
     run = out / "version_0"
     events = EventAccumulator(str(run)).Reload()
-    assert [event.step for event in events.Scalars("structure/entropy")] == [0, 1, 2, 4, 6]
+    assert [event.step for event in events.Scalars("structure/entropy")] == [0, 1, 2, 4, 7]
     assert all(math.isfinite(event.value) for event in events.Scalars("loss/validation"))
 
     paths = sorted((run / "checkpoints").iterdir())
     checkpoints = [torch.load(path, weights_only=True) for path in paths]
-    assert [checkpoint["global_step"] for checkpoint in checkpoints] == [2, 4, 6]
+    assert [checkpoint["global_step"] for checkpoint in checkpoints] == [2, 4, 6, 7]
     config = checkpoints[-1]["hyper_parameters"]["config"]
     architecture = getattr(transformers, config["architectures"][0])
     model = architecture(architecture.config_class.from_dict(config))
