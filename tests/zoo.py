@@ -179,3 +179,13 @@ class Encoder(nn.Module):
 
     def forward(self, src, src_key_padding_mask=None):
         return self.encoder(self.embed(src.T if self.transpose else src), src_key_padding_mask=src_key_padding_mask)
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.both = nn.Transformer(WIDTH, 2, 2, 2, 48, dropout=0.0, batch_first=True)
+
+    def forward(self, src, tgt):
+        return self.both(self.embed(src), self.embed(tgt), tgt_key_padding_mask=tgt == PAD)

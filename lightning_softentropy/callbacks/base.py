@@ -30,6 +30,10 @@ class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type:
         self._global_step = trainer.global_step
         return stepped
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Only the Trainer of transformers calls this."""
+        raise TypeError("Add this callback with lightning_softentropy.callbacks.huggingface.attach(trainer, callback).")
+
     def state_dict(self) -> dict[str, Any]:
         """Return the step count, with the version of the format."""
         return {"format": FORMAT, "step": self._step, "global_step": self._global_step}

@@ -75,6 +75,8 @@ class _Adapter(TrainerCallback):
 
         def backward_with_terms(loss: Tensor, **options: Any) -> None:
             terms = [term for regularizer, _ in penalties if (term := regularizer.term(now)) is not None]
+            for _, penalty in penalties:
+                penalty.end()
             backward(loss + sum(terms) / trainer.current_gradient_accumulation_steps if terms else loss, **options)
 
         accelerator.backward = backward_with_terms

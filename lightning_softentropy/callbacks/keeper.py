@@ -103,11 +103,14 @@ class ProbeKeeper:
         assert self._run is not None
         host, validation, prepare = self._run
         stream: Iterator[Any] = iter(())
+        loaders = host.together(validation) if self.given is None else None  # a hook that makes them may use a barrier
 
         def start() -> list[Any]:
             nonlocal stream
             if self.given is None:
-                stream = read_privately(validation()) or stream
+                # Validation data is often sorted by the very labels that a user asks about.
+                own_labels = len(self.settings.label_sources()) > len(self.settings.ngram_names())
+                stream = read_privately(loaders, shuffle=own_labels) or stream
             else:
                 stream = read_privately(self.given) or iter(self.given)
             # Moving a batch to a device may change it in place, so the trainer's hooks get a copy.

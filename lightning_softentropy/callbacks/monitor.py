@@ -94,15 +94,14 @@ class StructureMonitor(Callback):
 
     # ModelCheckpoint and EarlyStopping judge the weights at these two moments, so they need values of those weights.
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._watchers:
-            self._measure(trainer, force=True)
+        self._measure_for_watchers(trainer, epoch_end=True)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
             self._validation = self.tracker.fork(same_loggers=self._trainer_id == id(trainer))
             self._start(self._validation, trainer)
-        elif self._watchers and self.tracker.running:
-            self._measure(trainer, force=True)
+        elif self.tracker.running:
+            self._measure_for_watchers(trainer, epoch_end=False)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -149,6 +148,14 @@ class StructureMonitor(Callback):
         self.tracker.measure(self._step, force)
         _publish(self.tracker, trainer)
 
+    def _measure_for_watchers(self, trainer: Any, epoch_end: bool) -> None:
+        if self._watchers:
+            self._measure(trainer, force=True)
+        for watcher in self._watchers if self.tracker.history.steps[-1:] != [self._step] else ():
+            # After a skipped measurement EarlyStopping sees the last value again, which must not use up its patience.
+            if getattr(watcher, "_check_on_train_epoch_end", None) == epoch_end:
+                watcher.wait_count -= 1
+
     def _stop(self) -> None:
         self._watchers = []
         for tracker in filter(None, (self.tracker, self._validation)):
@@ -169,6 +176,12 @@ def _validation_data(trainer: Any) -> Any:
 
 
 def _prepare(trainer: Any, batch: Any) -> Any:
-    """Do what Lightning's loops do to a batch before a step."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    return trainer.strategy.batch_to_device(trainer.lightning_module._on_before_batch_transfer(batch))
+    """Do what Lightning does to a batch before a validation step, so that no training augmentation applies."""
+    module = trainer.lightning_module
+    before = trainer.state.stage, module.training
+    trainer.validating, module.training = True, False
+    try:
+        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        return trainer.strategy.batch_to_device(batch)
+    finally:
+        trainer.state.stage, module.training = before

@@ -59,7 +59,7 @@ class EntropyRegularizer(Callback):
         self._where = (layers, submodule, decoder, pad_token_id)
         self.penalty: Penalty | None = None
         self.values: dict[str, Tensor] = {}  # of the latest batch, by tag
-        self._missed = False
+        self._backward_seen = False
 
     @property
     def state_key(self) -> str:
@@ -92,11 +92,11 @@ class EntropyRegularizer(Callback):
             self.penalty.tap.remove()
         self.penalty = None
 
-    def term(self, step: int) -> Tensor | None:
-        """Return the weighted loss of the captured batch, or None at weight 0."""
+    def term(self, step: int, behind: Tensor | None = None) -> Tensor | None:
+        """Return the weighted loss of the forward passes so far (or those ``behind`` a loss), or None at weight 0."""
         assert self.penalty is not None
         weight = self.weight_at(step)
-        loss, entropy = self.penalty.take(step)
+        loss, entropy = self.penalty.take(step, behind)
         term = weight * loss
         self.values = {f"{self.prefix}/term": term.detach(), f"{self.prefix}/entropy": entropy}
         return term if weight else None
@@ -110,27 +110,34 @@ class EntropyRegularizer(Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert self.penalty is not None
         self.penalty.begin(batch)
-        self.values, self._missed = {}, False
+        self.values, self._backward_seen = {}, False
 
     @torch.compiler.disable
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self.penalty is None or not self.penalty.tap.active:  # a batch's term is used once
+        if self.penalty is None or not self.penalty.tap.active:
             return
-        if not pl_module.automatic_optimization and not self.penalty.ready():  # a later backward may be the model's
-            self._missed = True
-            return
-        self._missed = False
-        if (term := self.term(self._step)) is not None:
+        self.penalty.tap.switch(False)  # checkpointed blocks run again in backward
+        self._backward_seen = True
+        # In manual optimisation a loss may not involve the model at all, or use a forward pass that has had its term.
+        behind = None if pl_module.automatic_optimization else loss
+        if (behind is None or self.penalty.waiting(behind)) and (term := self.term(self._step, behind)) is not None:
             # Lightning has divided and scaled the loss already, and a second backward would break DDP.
             term = term / trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             term = term if scaler is None else scaler.scale(term)
             loss.add_(term - term.detach())  # only the gradient, since the module may yet log this tensor
 
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        if self.penalty is not None and self._backward_seen:
+            self.penalty.tap.switch(True)  # a step may go forward again, as in LBFGS or a GAN
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self.penalty is not None
+        trained = self._backward_seen or trainer.global_step != self._global_step
+        other_loss = self._backward_seen and self.penalty.waiting()  # such as a critic's, before the model's turn
         self.penalty.end()
-        if self._missed:
+        self._backward_seen = False
+        if trained and not (self.penalty.used or other_loss or pl_module.automatic_optimization):
             raise self.penalty.nothing_captured()
         pl_module.log_dict(self.values, on_step=True, on_epoch=False, batch_size=1)
         self._count(trainer)

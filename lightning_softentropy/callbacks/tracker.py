@@ -1,5 +1,6 @@
 """The monitor's work, for any trainer: when to measure, what to log, and how to carry on after a failure."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..probing.batches import cpu_copy
+from ..probing.batches import cpu_copy, fingerprint
 from ..probing.host import Host, out_of_memory
 from ..probing.options import Settings
 from ..probing.report import Report
@@ -16,6 +17,8 @@ from ..reporting.history import History
 from ..reporting.loggers import Sink, tagged
 from .keeper import ProbeKeeper
 
+_log = logging.getLogger("lightning.pytorch.softentropy")
+
 COLLAPSED = 0.005  # a layer whose spread is below this has collapsed; see docs/monitor.md
 
 
@@ -23,8 +26,10 @@ class Tracker:
     """Follows one run. Every rank makes the same calls, and ends up with the same values."""
 
     def __init__(self, settings: Settings, probe: Any, num_tokens: int, interval: int, prefix: str) -> None:
-        if num_tokens < 1 or interval < 1:
-            raise ValueError(f"num_tokens and every_n_train_steps must be positive, got {num_tokens} and {interval}.")
+        if not all(isinstance(number, int) and number > 0 for number in (num_tokens, interval)):
+            raise ValueError(
+                f"num_tokens and every_n_train_steps must be positive integers: {num_tokens} and {interval}."
+            )
         self.settings = settings
         self.interval = interval
         self.prefix = prefix
@@ -66,7 +71,12 @@ class Tracker:
         self._dashboard = Dashboard(self.prefix, sinks, pictures=self._logged is None)
         self.running, self._strict, self._measured = True, True, None
         # The run that wrote the checkpoint has logged this step already, if it was due or its last.
+        stored = self.keeper.batches is not None
         self.measure(step, log=not self.history.steps)
+        if host.rank == 0 and self.keeper.collecting:
+            _log.info(f"StructureMonitor starts once {self.keeper.num_tokens:,} tokens have passed, or give it probe=.")
+        elif host.rank == 0 and stored and self.keeper.given is not None:
+            _log.info("StructureMonitor continues on the run's earlier probe. Another prefix= starts new curves.")
 
     def draw(self) -> None:
         """Bring the pictures up to date."""
@@ -145,7 +155,7 @@ class Tracker:
             message = (
                 f"{what} was skipped, and training goes on. Later skips are silent. {type(error).__name__}: {error}"
             )
-            self._warn(self.keeper.host, "skip", message)
+            self._warn(self.keeper.host, "logging" if what in ("Logging", "Drawing") else "measuring", message)
 
     def _warn(self, host: Host, kind: str, message: str) -> None:
         if kind not in self._warned and host.rank == 0:
@@ -156,8 +166,12 @@ class Tracker:
         """Return the options that the values depend on."""
         s = self.settings
         scale = s.scale if isinstance(s.scale, str) else float(s.scale)
-        options = (s.num_points, scale, s.seed, s.num_draws, s.context, s.submodule, s.decoder, self.keeper.num_tokens)
-        return repr((list(s.label_sources()), *options))
+        points = None if s.points is None else fingerprint([s.points.detach().cpu()])
+        layers = s.layers if s.layers is None or isinstance(s.layers, int | str) else list(s.layers)
+        estimator = (s.num_points, scale, s.subspace_dim, s.seed, points, s.num_draws, s.min_count)
+        return repr(
+            (list(s.label_sources()), s.context, self.keeper.num_tokens, s.submodule, s.decoder, layers, *estimator)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs, as tensors and plain values."""

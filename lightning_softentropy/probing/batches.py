@@ -14,10 +14,21 @@ PADDING_KEYS = ("src_key_padding_mask", "key_padding_mask")  # torch's own: (bat
 _INPUT_KEYS = ("input_ids", "token_ids", "tokens", "ids", "idx", "src", "x", "inputs", "input", "pixel_values")
 
 
+class _Attributes(dict):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The batch has no field {name!r}, only {list(self)}.")
+        return self[name]
+
+
+def for_user(batch: Any) -> Any:
+    """Let a user's function read a mapping's fields as attributes too, as it could before the batch was copied."""
+    return _Attributes(batch) if isinstance(batch, dict) else batch
+
+
 def map_leaves(fn: Callable[[Any, Any], Any], batch: Any, key: Any = None) -> Any:
     """Rebuild a batch around ``fn(leaf, its key)``, with mappings as dicts. A list of strings or numbers is a leaf."""
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping | type):
-        batch = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    batch = _unpacked(batch)
     if isinstance(batch, Mapping):
         return {name: map_leaves(fn, value, name) for name, value in batch.items()}
     if isinstance(batch, tuple | list) and not all(isinstance(item, str | int | float) for item in batch):
@@ -49,6 +60,7 @@ def fingerprint(batches: list[Any]) -> str:
 
 def fields(batch: Any) -> dict[Key, Any]:
     """Return a batch's parts by key or index. A mapping at the start of a tuple lends its keys."""
+    batch = _unpacked(batch)
     if isinstance(batch, Mapping):
         return dict(batch)
     if isinstance(batch, tuple | list):
@@ -84,6 +96,22 @@ def is_tokens(tensor: Any) -> bool:
     )
 
 
+def targets(parts: Mapping[Key, Any], key: Key) -> Tensor | None:
+    """Return the batch's training targets, if it has one for each token."""
+    named = [name for name in parts if isinstance(name, str) and ("label" in name or "target" in name)]
+    names: list[Key] = ["labels", *named, "y", *sorted((k for k in parts if isinstance(k, int)), reverse=True)]
+    candidates = (parts.get(name) for name in names if name != key)
+    return next((t for t in candidates if t is not None and is_tokens(t) and t.shape == parts[key].shape), None)
+
+
+def batch_first(parts: dict[Key, Any], key: Key, time_first: bool) -> dict[Key, Any]:
+    """Turn the ids, and the fields of their shape, to ``(batch, seq)``."""
+    turned = [
+        n for n, t in parts.items() if isinstance(t, Tensor) and t.shape == parts[key].shape and n not in PADDING_KEYS
+    ]
+    return parts | {name: parts[name].T for name in turned if time_first}
+
+
 def take_rows(batch: Any, rows: slice, size: int, axis: int = 0) -> Any:
     """Keep some of a batch's ``size`` sequences. They lie along ``axis`` wherever a tensor has them there."""
 
@@ -100,6 +128,12 @@ def describe(batch: Any) -> str:
     """Say what a batch holds, for error messages."""
     shapes = {key: tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for key, v in fields(batch).items()}
     return str(shapes)
+
+
+def _unpacked(batch: Any) -> Any:
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping | type):
+        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
+    return batch
 
 
 def _like(batch: Any, items: list[Any]) -> Any:

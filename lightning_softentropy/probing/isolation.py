@@ -1,6 +1,5 @@
 """Run code in the middle of training, and leave no trace of it."""
 
-import copy
 import random
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -32,23 +30,8 @@ def private_randomness(device: torch.device, seed: int) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
-class Loan:
-    """Borrows an object: inside the context it has the borrower's attributes, with copies of its random generators."""
-
-    def __init__(self, thing: Any) -> None:
-        attributes = getattr(thing, "__dict__", None)
-        self._attributes = attributes if isinstance(attributes, dict) else {}
-        self._other = {k: copy.deepcopy(v) if isinstance(v, _GENERATORS) else v for k, v in self._attributes.items()}
-
-    def _swap(self, *_: Any) -> None:
-        current = dict(self._attributes)
-        _restore(self._attributes, self._other)
-        self._other = current
-
-    __enter__ = __exit__ = _swap
-
-
-def _restore(current: dict[Any, Any], saved: dict[Any, Any]) -> None:
+def restore(current: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    """Make a dict equal to a saved one, without ever emptying it under another thread."""
     for key in current.keys() - saved.keys():
         del current[key]
     current.update(saved)
@@ -70,6 +53,7 @@ def evaluating(root: nn.Module, device: torch.device, seed: int, sharded: bool) 
     saved = [(m, dict(vars(m)), {name: vars(m)[name].copy() for name in ("_buffers", *_HOOKS)}) for m in root.modules()]
     # Large buffers are constant tables, and not worth a copy.
     buffers = [(b, b._version, b.clone()) for b in root.buffers() if not b.is_inference() and b.numel() <= 2**16]
+    lists = [(v, v.copy()) for _, own, _ in saved for k, v in own.items() if type(v) in (list, dict) and k[0] != "_"]
     fast_path = torch.backends.mha.get_fastpath_enabled()
     with private_randomness(device, seed), torch.compiler.set_stance("force_eager"), torch.no_grad():
         try:
@@ -83,9 +67,14 @@ def evaluating(root: nn.Module, device: torch.device, seed: int, sharded: bool) 
                 if sharded:
                     vars(module).update({k: v for k, v in attributes.items() if isinstance(v, int | float)})
                 else:
-                    _restore(vars(module), attributes)
+                    restore(vars(module), attributes)
                 for name in ("_buffers",) if sharded else registries:
-                    _restore(vars(module)[name], registries[name])
+                    restore(vars(module)[name], registries[name])
+            for current, before in lists:  # such as auxiliary losses, which the next training step would add up
+                if isinstance(current, list):
+                    current[:] = before
+                else:
+                    restore(current, before)
             for buffer, version, value in buffers:
                 if buffer._version != version:
                     buffer.copy_(value)

@@ -1,6 +1,7 @@
 """Measure a model on a probe, as often as needed."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby
@@ -52,7 +53,11 @@ class Measurement:
         count = self.probe.num_positions
         plan = Plan(labels, count, seed=settings.seed, min_count=settings.min_count, sequences=sequences)
         for name, index in plan.sets.items():
-            if not plan.blocks[index].num_positions:
+            if len((block := plan.blocks[index]).counts) == 1 and block.counts[0] == block.num_positions:
+                warnings.warn(
+                    f"The label set {name!r} has one value in the whole probe, so it explains nothing.", stacklevel=2
+                )
+            if not block.num_positions:
                 raise ValueError(
                     f"The label set {name!r} labels no position of the probe: its labels are all -100, or the "
                     "sequences are shorter than the longest n-gram. Give other data, or leave the set out."
@@ -116,7 +121,7 @@ class Measurement:
         return results
 
     def _widest_spread(self, view: View) -> float:
-        """Return roughly the spread of vectors that point everywhere, which is small for a low scale in a wide layer."""
+        """Return roughly the spread of isotropic vectors, which a low scale or a wide layer makes small."""
         if self.settings.scale == "calibrated":
             return 1.0
         return min(self.settings.scale**2 / (2 * view.points.shape[1] * math.log(view.shape[1])), 1.0)

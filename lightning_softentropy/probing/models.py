@@ -22,6 +22,7 @@ class Subject:
     blocks: list[nn.Module] = field(default_factory=list)  # in calling order; a shared block comes several times
     problem: str = ""  # why there are no blocks
     decoder: bool = False
+    after_another: bool = False  # whether the plain model has other blocks before these, as a decoder has an encoder
 
     @property
     def config(self) -> Any:
@@ -78,7 +79,11 @@ def find_subject(
         f"No model found in {type(root).__name__}: it holds no transformers model and no list of like blocks. "
         "Name the modules to measure with layers=, or return the hidden states from forward_fn=."
     )
-    return Subject(root, modules[choices[0]], blocks=list(stacks.get(stack, [])), problem=problem)
+    first = (
+        next(iter(_stacks({n: m for n, m in modules.items() if _within(n, choices[0])})), stack) if stacks else stack
+    )
+    blocks = list(stacks.get(stack, []))
+    return Subject(root, modules[choices[0]], blocks=blocks, problem=problem, after_another=first != stack)
 
 
 def _pretrained_subject(root: nn.Module, model: Any, decoder: bool) -> Subject:
@@ -122,16 +127,20 @@ def _innermost_with_embeddings(pretrained: Any) -> nn.Module:
 
 
 def _stacks(scope: dict[str, nn.Module]) -> dict[str, Any]:
-    """Return the outermost lists of modules of one class, preferring those whose members have parts."""
-    lists = {
-        name: module
-        for name, module in scope.items()
-        if isinstance(module, nn.ModuleList | nn.Sequential)
-        and len({type(dict(named_modules(block))[""]) for block in module}) == 1
-        and next(module.parameters(), None) is not None
-        and not isinstance(module[0], nn.Embedding)
-    }
-    return _outermost({name: m for name, m in lists.items() if next(m[0].children(), None) is not None} or lists)
+    """Return the outermost lists of blocks: of modules that have parts or, if they are most of the model, of any."""
+    composite, simple = {}, {}
+    everything = len(list(next(iter(scope.values())).parameters()))
+    for name, module in scope.items():
+        if not isinstance(module, nn.ModuleList | nn.Sequential) or next(module.parameters(), None) is None:
+            continue
+        blocks = [dict(named_modules(block))[""] for block in module]
+        alike = len(set(map(type, blocks))) == 1
+        if all(next(block.children(), None) is not None for block in blocks):
+            if alike or isinstance(module, nn.ModuleList):  # a Sequential of unlike parts is a whole model
+                composite[name] = module
+        elif alike and not isinstance(blocks[0], nn.Embedding) and 2 * len(list(module.parameters())) > everything:
+            simple[name] = module
+    return _outermost(composite or simple)
 
 
 def _owners(names: list[str]) -> list[str]:

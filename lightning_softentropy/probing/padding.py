@@ -1,20 +1,23 @@
-"""Tell text from padding, and masked text from plain text. Finding padding never makes the host wait for a GPU."""
+"""Tell text from padding, without ever making the host wait for a GPU."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..functional.labels import IGNORE
-from .batches import PADDING_KEYS, Key, is_tokens
+from .batches import PADDING_KEYS, Key, targets
 from .models import Subject
+
+_MASK_NAME = re.compile(r"^(src_|input_|token_)?masks?$|pad|att")  # and so not loss_mask or special_tokens_mask
 
 
 def find_mask(parts: Mapping[Key, Any], key: Key, subject: Subject, pad_token_id: int | None) -> Tensor:
     """Return which of the ``(batch, seq)`` token ids ``parts[key]`` are text.
 
-    A named mask decides; then a tensor of the batch that behaves as one; then runs of the padding token at the ends.
+    A named mask decides; then a tensor of the batch that behaves as one; then runs of padding at the ends of rows.
     """
     ids = parts[key]
     alike = {name: t for name, t in parts.items() if isinstance(t, Tensor) and t.shape == ids.shape and name != key}
@@ -24,70 +27,65 @@ def find_mask(parts: Mapping[Key, Any], key: Key, subject: Subject, pad_token_id
         if name in alike:
             return alike[name] == 0
 
-    mask = _without_pad_runs(ids, subject, pad_token_id, targets(parts, key))
-    unnamed = [t for name, t in alike.items() if isinstance(name, int) or "mask" in name or "pad" in name]
-    for tensor in reversed(unnamed):
+    mask = ~_pad_runs(parts, key, subject, pad_token_id)
+    for tensor in reversed([t for name, t in alike.items() if isinstance(name, int) or _MASK_NAME.search(name)]):
         ones = tensor == 1
         binary = (ones | (tensor == 0)).all()
         falls, rises = (ones[:, 1:] <= ones[:, :-1]).all(), (ones[:, 1:] >= ones[:, :-1]).all()
         # Segment ids and binary tags are 0 or 1 too, but what they set apart is not one token at the ends of rows.
         at_ends = binary & (falls | rises) & ones.any() & ~ones.all()
-        mask = torch.where(binary & (falls | (rises & (len(alike) == 1))) & ones.any(1).all(), ones, mask)
+        mask = torch.where(binary & falls & ones.any(1).all(), ones, mask)
         mask = torch.where(at_ends & _one_token(ids, ones), ~ones, mask)
         mask = torch.where(at_ends & _one_token(ids, ~ones), ones, mask)
     return mask
+
+
+def decoder_mask(parts: Mapping[Key, Any], ids: Tensor, subject: Subject) -> Tensor:
+    """Return which of a decoder's ids are text. Its first is the start token, though that may be the padding token."""
+    if (mask := parts.get("decoder_attention_mask")) is not None:
+        return mask
+    labels = parts.get("labels")
+    pad = getattr(subject.config, "pad_token_id", None)
+    padded = torch.zeros_like(ids, dtype=torch.bool) if pad is None else ids == pad
+    padded[:, 0] = False
+    if isinstance(labels, Tensor) and labels.shape == ids.shape:
+        padded |= (labels == IGNORE) | (labels == pad)
+    return ~_trailing(padded)
 
 
 def _one_token(ids: Tensor, where: Tensor) -> Tensor:
     return ((ids == (ids * where).max()) | ~where).all()
 
 
-def _without_pad_runs(ids: Tensor, subject: Subject, pad_token_id: int | None, target: Tensor | None) -> Tensor:
-    config = subject.config
+def _trailing(flags: Tensor) -> Tensor:
+    return flags.flip(1).cumprod(1).flip(1).bool()
+
+
+def _pad_runs(parts: Mapping[Key, Any], key: Key, subject: Subject, pad_token_id: int | None) -> Tensor:
+    ids, config = parts[key], subject.config
     ends = [getattr(config, name, None) for name in ("eos_token_id", "bos_token_id")]
     if config is not None:
         known = [getattr(config, "pad_token_id", None), ends[0]]
     else:
         known = [m.padding_idx for m in subject.model.modules() if isinstance(m, nn.Embedding)]
     pad = next((token for token in (pad_token_id, *known) if isinstance(token, int)), None)
-    if pad is not None:
-        padded = ids == pad
-    elif target is not None:  # one token, repeated to the end of the row, that the loss ignores
-        padded = (ids == ids[:, -1:]) & (target < 0)
-        padded &= padded[:, -2:].all(1, keepdim=True)
-    else:
-        return torch.ones_like(ids, dtype=torch.bool)
-    leading, trailing = padded.cumprod(1).bool(), padded.flip(1).cumprod(1).flip(1).bool()
-    if pad is None or pad in ends:  # a single one at the start opens the text
-        leading &= leading[:, :2].all(1, keepdim=True)
-    return ~(leading | trailing)
+    if pad is None:
+        return _unnamed_runs(ids)
+    leading, trailing = _trailing(ids.flip(1) == pad).flip(1), _trailing(ids == pad)
+    if pad in ends:
+        leading &= leading[:, :2].all(1, keepdim=True)  # a single one at the start opens the text
+        # The first at the end closes it, if the row is packed or the loss covers that token.
+        first = trailing & ~trailing.roll(1, 1)
+        if (wanted := targets(parts, key)) is not None:
+            trailing &= ~(first & (wanted == pad))
+        elif "position_ids" in parts:
+            trailing &= ~first
+    return leading | trailing if pad not in ends else leading | trailing | _unnamed_runs(ids) & (ids != pad)
 
 
-def targets(parts: Mapping[Key, Any], key: Key) -> Tensor | None:
-    """Return the batch's training targets, if it has one for each token."""
-    names: list[Key] = [
-        "labels",
-        "targets",
-        "target",
-        "y",
-        *sorted((k for k in parts if isinstance(k, int)), reverse=True),
-    ]
-    candidates = (parts.get(name) for name in names if name != key)
-    return next((t for t in candidates if t is not None and is_tokens(t) and t.shape == parts[key].shape), None)
-
-
-def is_masked_lm(pairs: Sequence[tuple[Tensor, Tensor]], subject: Subject) -> bool:
-    """Whether ``(ids, targets)`` pairs hold corrupted text with its original, and not shifted text or tags."""
-    if not pairs or subject.seq2seq:
-        return False
-    ids, wanted = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs, strict=True))
-    if (wanted == IGNORE).any() and any("MaskedLM" in cls.__name__ for cls in type(subject.pretrained).__mro__):
-        return True
-    # Most replaced tokens are the mask token, which is never a target and never stands where there is none.
-    replaced = ids[(wanted >= 0) & (wanted != ids)]
-    if not len(replaced):
-        return False
-    token = replaced.mode().values
-    often = (replaced == token).sum()
-    elsewhere = (wanted == token).sum() + ((ids == token) & (wanted < 0)).sum()
-    return bool(often > 0.6 * len(replaced) and elsewhere < 0.5 * often and wanted.max() > 1)
+def _unnamed_runs(ids: Tensor) -> Tensor:
+    """Find padding that nothing names: a token that repeats at the end of a row, and is never followed by another."""
+    lengths = _trailing(ids == ids[:, -1:]).sum(1)
+    lengths = lengths * (lengths < ids.shape[1])
+    padded = ids == ids[:, -1].gather(0, lengths.argmax()[None])
+    return padded & (lengths.max() > 1) & (padded == _trailing(padded)).all()

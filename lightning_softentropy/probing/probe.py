@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..functional.labels import check_integers, document_starts, ngram_labels
 from ..functional.numerics import on_cpu
-from .batches import cpu_copy, describe, fields, take_rows
+from .batches import cpu_copy, describe, fields, for_user, take_rows
 from .options import LabelSource
 from .reader import Item, Reader
 
@@ -120,6 +120,8 @@ class Probe:
         rows = labels.reshape(-1, 1).expand(shape) if whole else labels
         if not whole and self.reader.axis and rows.ndim > 1:
             rows = rows.transpose(0, 1)
+        if self.reader.ends_in_target and rows.shape[:2] == (shape[0], shape[1] + 1):
+            rows = rows[:, :-1]
         if rows.shape[:2] != shape or rows.ndim > 3:
             raise ValueError(
                 f"The labels {name!r} have shape {tuple(labels.shape)}. Give one for each sequence, ({shape[0]},), "
@@ -140,11 +142,12 @@ class Probe:
 
 def _look_up(item: Item, name: str, source: LabelSource) -> Any:
     if callable(source):
-        return source(item.batch)
+        return source(for_user(item.batch))
     parts = fields(item.batch)
     if source not in parts:
         raise ValueError(
             f"Unknown label set {name!r}: {source!r} is no n-gram (token, bigram, trigram, 4gram, next_token, ...) and "
-            f"no key of the batch, which holds {describe(item.batch)}."
+            f"no key of the batch, which holds {describe(item.batch)}. (The Trainer of transformers drops "
+            "other columns unless remove_unused_columns=False.)"
         )
     return parts[source]

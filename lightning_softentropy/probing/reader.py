@@ -8,12 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.labels import IGNORE
 from ..functional.numerics import on_cpu
-from .batches import PADDING_KEYS, Key, describe, fields, input_key, is_tokens, map_tensors, with_field
+from .batches import (
+    PADDING_KEYS,
+    Key,
+    batch_first,
+    describe,
+    fields,
+    for_user,
+    input_key,
+    is_tokens,
+    targets,
+    with_field,
+)
+from .masking import ignored_target
 from .models import Subject
 from .options import Settings
-from .padding import find_mask, is_masked_lm, targets
+from .padding import decoder_mask, find_mask
 
 
 @dataclass
@@ -35,7 +46,8 @@ class Reader:
         self.subject = subject
         self.settings = settings
         self.axis = 0  # the axis of the input along which the sequences lie
-        self.masked = False  # whether the batches are masked text
+        self.ignored: int | None = None  # in masked text, the target of the positions that were left alone
+        self.ends_in_target = False  # whether the model reads all but the last token
         self.positions: int | None = None  # of a model without tokens, unless it has one for each input step
         self._by_keyword = subject.pretrained is not None and settings.forward_fn is None
 
@@ -54,7 +66,7 @@ class Reader:
         """Decide once, from the first batches, whether the text is masked."""
         pairs = [(self.main(batch), fields(batch)) for batch in batches[:64]]
         found = [(ids, targets(parts, key)) for (key, ids), parts in pairs if is_tokens(ids)]
-        self.masked = is_masked_lm([(ids, wanted) for ids, wanted in found if wanted is not None], self.subject)
+        self.ignored = ignored_target([(ids, wanted) for ids, wanted in found if wanted is not None], self.subject)
 
     @on_cpu()
     def read(self, batch: Any) -> Item:
@@ -64,15 +76,17 @@ class Reader:
         if not is_tokens(main):
             item = self._without_tokens(batch, key, main)
         else:
-            if self.masked and (wanted := targets(parts, key)) is not None:
-                batch = with_field(batch, key, torch.where(wanted >= 0, wanted, main).to(main.dtype))
-            parts = fields(map_tensors(lambda t: t.T if t.shape == main.shape else t, batch) if self.axis else batch)
-            if self.axis:  # torch's padding masks are (batch, seq) in either order
-                parts.update({name: value for name, value in fields(batch).items() if name in PADDING_KEYS})
+            if self.ignored is not None and (wanted := targets(parts, key)) is not None:
+                original = torch.where((wanted >= 0) & (wanted != self.ignored), wanted, main)
+                batch = with_field(batch, key, original.to(main.dtype))
+            parts = batch_first(fields(batch), key, bool(self.axis))
             mask = find_mask(parts, key, self.subject, self.settings.pad_token_id)
             positions = parts.get("position_ids")
             positions = positions.expand(mask.shape) if isinstance(positions, Tensor) and positions.ndim <= 2 else None
-            item = Item(batch, batch, mask, mask, parts[key], positions)
+            read = (..., slice(-1 if self.ends_in_target else None))
+            item = Item(
+                batch, batch, mask[read], mask[read], parts[key][read], None if positions is None else positions[read]
+            )
         if self._by_keyword:
             self._keywords(item, key)
         elif self.settings.forward_fn is None:
@@ -101,7 +115,8 @@ class Reader:
         parts = fields(item.batch)
         feed = {name: value for name, value in parts.items() if name in taken and "label" not in str(name)}
         feed[key if key in taken else subject.pretrained.main_input_name] = parts[key]
-        if item.ids is not None and "attention_mask" not in feed and not item.mask.all():
+        # A mask would let packed documents attend to each other.
+        if item.ids is not None and not {"attention_mask", "position_ids"} & set(feed) and not item.mask.all():
             feed["attention_mask"] = item.mask.long()
         plain_mask = getattr(feed.get("attention_mask"), "shape", None) == item.mask.shape
         if item.ids is not None and plain_mask and item.position_ids is None and not item.mask.all():
@@ -124,12 +139,13 @@ class Reader:
 
     def _decoder_side(self, item: Item) -> None:
         parts = fields(item.batch)
-        labels, ids = parts.get("labels"), parts.get("decoder_input_ids")
+        labels = parts.get("labels")
+        ids: Any = parts.get("decoder_input_ids")
         shift = getattr(self.subject.pretrained, "prepare_decoder_input_ids_from_labels", None)
         if ids is None and (labels is None or shift is None):
             raise ValueError(f"decoder=True needs decoder_input_ids in the batch, which holds {describe(item.batch)}.")
-        item.ids = shift(labels) if ids is None and shift else ids
-        item.mask = item.fed = decoder_mask(parts, item.ids, self.subject)
+        item.ids = ids = shift(labels) if ids is None and shift else ids
+        item.mask = item.fed = decoder_mask(parts, ids, self.subject)
         item.position_ids = None
         if self._by_keyword:
             item.feed["decoder_input_ids"] = item.ids
@@ -160,28 +176,20 @@ class Reader:
                 parameter.default is parameter.empty or ("mask" in name and _is_binary(parts[index]))
             ):
                 keywords[name] = parts[index]
+        if self.subject.after_another and any(is_tokens(v) and not _is_binary(v) for v in keywords.values()):
+            raise ValueError(
+                "The model reads two sequences, and the chosen blocks may follow either. Give batches with those "
+                "blocks' own tokens under input_ids, and run the model with forward_fn=."
+            )
         item.feed = ((parts[key],), keywords)
 
     def call(self, feed: Any, **more: Any) -> Any:
         """Run the model on a feed that is on its device."""
         if self.settings.forward_fn is not None:
-            return self.settings.forward_fn(self.subject.root, feed)
+            return self.settings.forward_fn(self.subject.root, for_user(feed))
         if self._by_keyword:
             return self.subject.model(**feed, **more)
         return self.subject.model(*feed[0], **feed[1])
-
-
-def decoder_mask(parts: dict[Key, Any], ids: Any, subject: Subject) -> Tensor:
-    """Return which of a decoder's ids are text. Its first is the start token, though that may be the padding token."""
-    if (mask := parts.get("decoder_attention_mask")) is not None:
-        return mask
-    labels = parts.get("labels")
-    pad = getattr(subject.config, "pad_token_id", None)
-    padded = torch.zeros_like(ids, dtype=torch.bool) if pad is None else ids == pad
-    padded[:, 0] = False
-    if _shape(labels) == ids.shape:
-        padded |= (labels == IGNORE) | (labels == pad)
-    return ~padded.flip(1).cumprod(1).flip(1).bool()
 
 
 def _parameters(module: Any) -> dict[str, inspect.Parameter]:

@@ -29,6 +29,10 @@ class Runner:
         self.host = host
         self.settings = settings
         self.subject = find_subject(host.root, settings.submodule, settings.decoder, settings.forward_fn is not None)
+        if any(map(torch.nn.parameter.is_lazy, host.root.parameters())):
+            raise ValueError(
+                "The model has lazy parameters, which measuring would initialise. Call it once beforehand."
+            )
         self.reader = Reader(self.subject, settings)
         self.sharded = host.wrapper is not None or bool(sharded_modules(host.root))
         self.returned = False  # whether the states are the call's result, in place of what hooks see
@@ -146,6 +150,8 @@ class Runner:
                 )
         states = [seen[slot][-1] for slot in slots]
         shape = tuple(item.fed.shape)
+        if settings.forward_fn is not None and item.ids is not None and states[0].shape[:2] == (shape[0], shape[1] - 1):
+            self.reader.ends_in_target, shape = True, (shape[0], shape[1] - 1)
         if item.ids is None and (states[0].ndim != 3 or main.ndim != 3 or states[0].shape[:2] != shape):
             self.reader.positions = states[0].shape[1] if states[0].ndim == 3 else 1
             shape = (shape[0], self.reader.positions)

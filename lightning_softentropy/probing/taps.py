@@ -64,11 +64,17 @@ def first_tensor(value: Any) -> Any:
     return value
 
 
+def ends(block: nn.Module) -> tuple[nn.Module, nn.Module]:
+    """Return the modules that a block starts and ends with: itself, unless it is a list of parts that is not called."""
+    return (block[0], block[-1]) if isinstance(block, nn.ModuleList) else (block, block)
+
+
 class Tap:
     """Removable hooks that call ``receive(slot, state)`` while ``active``, with ``slot`` an index into ``layers``.
 
     State ``i`` is the input of block ``i``. The last is the backbone's output; in a plain model it is the last block's
-    output, followed by ``replace(slot, state)`` if a norm takes that as its input.
+    output, followed by ``replace(slot, state)`` if a norm takes that as its input. Where the residual is added
+    outside the blocks, it is the output of the first norm after them.
     """
 
     def __init__(self, subject: Subject, layers: list[Layer], receive: Receiver, replace: Receiver) -> None:
@@ -77,19 +83,25 @@ class Tap:
         self.active = False
         self._calls: dict[int, int] = {}
         self._last_output: Tensor | None = None
+        self._handed_on: Tensor | None = None
+        self._chained = True  # whether a block's output is the next one's input
         self._handles: list[RemovableHandle] = []
         blocks = subject.blocks
         slots = {layer.place: slot for slot, layer in enumerate(layers)}
         for block in dict.fromkeys(blocks):
             turns = tuple(slots.get(place) for place, other in enumerate(blocks) if other is block)
             if any(slot is not None for slot in turns):
-                self.before(block, partial(self._on_input, blocks.index(block), turns))
+                self.before(ends(block)[0], partial(self._on_input, blocks.index(block), turns))
         for slot, layer in enumerate(layers):
             module = layer.module if layer.place != len(blocks) else subject.backbone
             if module is not None:
                 self.after(module, partial(self._on_output, slot))
             elif layer.place == len(blocks):
-                self.after(blocks[-1], partial(self._on_last_block, slot, blocks.count(blocks[-1])))
+                entry, exit_ = ends(blocks[-1])
+                if len(blocks) > 1 and blocks[-2] is not blocks[-1]:
+                    self.after(ends(blocks[-2])[1], self._on_block_before_last)
+                    self.before(entry, self._on_last_input, first=True)
+                self.after(exit_, partial(self._on_last_block, slot, blocks.count(blocks[-1])))
                 inside = {part for block in blocks for part in block.modules()}
                 for norm in subject.model.modules():
                     if "norm" in type(norm).__name__.lower() and norm not in inside:
@@ -105,7 +117,7 @@ class Tap:
 
     def switch(self, active: bool) -> None:
         """Start or stop listening, and forget any unfinished forward pass."""
-        self.active, self._calls, self._last_output = active, {}, None
+        self.active, self._calls, self._last_output, self._handed_on = active, {}, None, None
 
     def remove(self) -> None:
         """Take every hook off the model."""
@@ -130,12 +142,27 @@ class Tap:
         if self.active:
             self.receive(slot, first_tensor(output))
 
+    def _on_block_before_last(self, _: nn.Module, args: Any, output: Any) -> None:
+        if self.active:
+            self._handed_on = first_tensor(output)
+
+    def _on_last_input(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.active:
+            self._chained = first_tensor([*args, *kwargs.values()]) is self._handed_on
+            self._handed_on = None
+
     def _on_last_block(self, slot: int, uses: int, _: nn.Module, args: Any, output: Any) -> None:
         if self.active and self._turn(-1, uses) == uses - 1:
             self._last_output = first_tensor(output)
-            self.receive(slot, first_tensor(output))
+            if self._chained:
+                self.receive(slot, first_tensor(output))
 
     def _on_norm(self, slot: int, _: nn.Module, args: Any, output: Any) -> None:
-        if self.active and args and args[0] is self._last_output:
+        if (
+            self.active
+            and args
+            and self._last_output is not None
+            and (args[0] is self._last_output or not self._chained)
+        ):
             self._last_output = None
-            self.replace(slot, first_tensor(output))
+            (self.replace if self._chained else self.receive)(slot, first_tensor(output))

@@ -94,3 +94,10 @@ def test_two_processes():
     first, second = on_ranks(_on_a_rank)
     assert first == second and first[0] == 2
     assert_values(*first[1:])
+
+
+def test_passing_a_callback_directly_names_the_remedy():
+    with pytest.raises(TypeError, match="attach"):
+        transformers.Trainer(
+            tiny(), transformers.TrainingArguments("out", use_cpu=True), callbacks=[StructureMonitor()]
+        )

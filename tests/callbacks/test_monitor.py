@@ -1,5 +1,7 @@
 import copy
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import datasets
 import lightning as L
@@ -246,3 +248,40 @@ def test_mistakes_fail_before_the_first_step(options, message, validation):
     with pytest.raises(ValueError, match=message):
         fit.fit(LM(), loader(), loader() if validation else None)
     assert fit.global_step == 0
+
+
+@pytest.mark.parametrize("holder", ["partial", "closure", "method"])
+def test_generators_behind_a_collator_do_not_move(holder):
+    generator, seeded = np.random.default_rng(0), SeededCollator()
+
+    def collate(rows, rng=None):
+        (rng or generator).random()
+        return seeded(rows)
+
+    class Data:
+        def __init__(self):
+            self.inner = SimpleNamespace(generator=None)  # made on first use
+
+        def collate(self, rows):
+            self.inner.generator = self.inner.generator or random.Random(0)
+            return collate(rows)
+
+    data, other = Data(), random.Random(0)
+    collate_fn = {"partial": partial(collate, rng=other), "closure": collate, "method": data.collate}[holder]
+    run(StructureMonitor(loader(collate_fn=collate_fn)), loader(), max_steps=1)
+    assert data.inner.generator is None and other.getstate() == random.Random(0).getstate()
+    assert generator.random() == np.random.default_rng(0).random()
+    assert torch.equal(seeded.generator.get_state(), SeededCollator().generator.get_state())
+
+
+def test_validation_data_sorted_by_a_label_and_training_augmentation():
+    class Augmenting(LM):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return {**batch, "side": batch["side"] * 0} if self.trainer.training else batch
+
+    rows = [{**row, "side": torch.tensor(index // 100)} for index, row in enumerate(zoo.examples(text(200)))]
+    monitor = StructureMonitor(labels=["side"], num_tokens=300)
+    run(monitor, DataLoader(rows, 4), DataLoader(rows, 4), module=Augmenting(), max_steps=1)
+    assert torch.cat([batch["side"] for batch in monitor.tracker.keeper.batches]).unique().tolist() == [0, 1]
+    with pytest.warns(UserWarning, match="'side' has one value"):
+        analyze(LM(), DataLoader(rows, 4), labels=["side"], num_tokens=300)

@@ -11,6 +11,8 @@ from lightning_softentropy import EntropyRegularizer, SoftEntropyLoss, Structure
 from lightning_softentropy import functional as F
 from lightning_softentropy.functional.points import Stream, derive_seed
 from tests import zoo
+from tests.callbacks.test_surviving import STILL
+from tests.probing.test_batches import Fields
 from tests.zoo import LM, Recorder, loader, text, tiny, trainer
 
 
@@ -38,13 +40,20 @@ class ByHand(LM):
 class Manual(ByHand):
     automatic_optimization = False
 
+    def run(self, batch, **more):
+        output = super().run(batch, **more)
+        self.logits = output.logits
+        return output
+
     def training_step(self, batch):
-        self.manual_backward(self.model.lm_head.weight.square().mean())
+        self.run(batch)  # as for a critic, whose loss does not reach the model
+        self.manual_backward((self.logits.detach().mean() * self.model.lm_head.weight).square().mean())
         loss = super().training_step(batch)
         before = loss.item()
-        self.manual_backward(loss)
+        self.manual_backward(loss, retain_graph=True)
         assert loss.item() == before
-        self.manual_backward(self.run(batch).loss)
+        self.manual_backward(self.logits.square().mean())
+        self.manual_backward(super().training_step(batch))
         self.optimizers().step()
         self.optimizers().zero_grad()
 
@@ -101,7 +110,7 @@ def test_compile(whole):
     compare(ByHand(), -1 if whole else 1, prepare=prepare)
 
 
-def test_manual_optimisation_uses_the_term_once():
+def test_manual_optimisation_uses_the_term_once_for_each_forward_pass_behind_a_loss():
     compare(Manual())
 
 
@@ -183,7 +192,7 @@ def test_never_trains_on_the_monitors_points():
 
 
 @pytest.mark.parametrize("automatic", [True, False])
-@pytest.mark.parametrize("cause", ["bypassed", "frozen"])
+@pytest.mark.parametrize("cause", ["bypassed", "frozen", "frozen with input gradients"])
 def test_it_never_silently_does_nothing(cause, automatic):
     class Head(LM):
         automatic_optimization = automatic
@@ -194,7 +203,9 @@ def test_it_never_silently_does_nothing(cause, automatic):
             loss = self.head(z).mean()
             return loss if automatic else self.manual_backward(loss)
 
-    module = Head(tiny().requires_grad_(cause != "frozen"))
+    module = Head(tiny().requires_grad_("frozen" not in cause))
+    if "input" in cause:
+        module.model.enable_input_require_grads()
     module.head = torch.nn.Linear(32, 1)
     with pytest.raises(RuntimeError, match="captured no hidden state"):
         trainer(EntropyRegularizer(), max_epochs=1).fit(module, loader())
@@ -204,3 +215,43 @@ def test_it_never_silently_does_nothing(cause, automatic):
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         EntropyRegularizer(**options)
+
+
+@pytest.mark.parametrize("kind", ["decoder", "time-first ids", "dataclass"])
+def test_padding_is_found_in_plain_models(kind):
+    (ids, mask), source = text().values(), text(seed=1)["input_ids"]
+    model, batch, run, where = {
+        "decoder": (zoo.Translator(), (source, ids), lambda m: m(source, ids), "both.decoder"),
+        "time-first ids": (zoo.Encoder(False), ids.T, lambda m: m(ids.T).transpose(0, 1), None),
+        "dataclass": (zoo.NanoGPT(), Fields(source, mask), lambda m: m.states(source)[-1], None),
+    }[kind]
+    regularizer = EntropyRegularizer(1.0, resample=False, submodule=where)
+    regularizer.attach(model, 1, [])
+    regularizer.penalty.begin(batch)
+    z = run(model)
+    torch.testing.assert_close(regularizer.term(0), SoftEntropyLoss(resample=False)(z, mask))
+
+
+def test_a_backward_that_bypasses_lightning_raises():
+    class Bypass(LM):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.run(batch).loss.backward()
+            self.optimizers().step()
+
+    with pytest.raises(RuntimeError, match="manual_backward"):
+        trainer(EntropyRegularizer()).fit(Bypass(), loader())
+
+
+def test_every_closure_of_lbfgs_has_the_term():
+    class Quasi(ByHand):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), lr=0.01, max_iter=3)
+
+    module = Quasi(tiny(**STILL))
+    twin = copy.deepcopy(module)
+    twin.weight = 0.7
+    trainer(EntropyRegularizer(0.7, resample=False), max_steps=1).fit(module, loader())
+    trainer(max_steps=1).fit(twin, loader())
+    torch.testing.assert_close(module.state_dict(), twin.state_dict(), atol=1e-5, rtol=0)

@@ -67,11 +67,12 @@ def test_checkpoints_load_with_and_without_our_callbacks():
         assert second.global_step == 8 and log.steps() == ([4, 8] if after else [])
 
 
-def test_other_options_start_afresh_with_a_warning():
+@pytest.mark.parametrize("options", [{"seed": 1}, {"layers": [-1]}])
+def test_other_options_start_afresh_with_a_warning(options):
     first = trainer(StructureMonitor())
     first.fit(LM(), loader(), loader())
     first.save_checkpoint("4.ckpt")
-    monitor = StructureMonitor(seed=1)
+    monitor = StructureMonitor(**options)
     with pytest.warns(UserWarning, match="options differ"):
         trainer(monitor, max_steps=5).fit(LM(), loader(), loader(), ckpt_path="4.ckpt")
     assert monitor.tracker.history.steps == [4, 5]
@@ -210,3 +211,11 @@ def test_a_low_scale_is_no_collapse():
     monitor = StructureMonitor(scale=0.5)
     trainer(monitor, max_steps=1).fit(LM(), loader(), loader())  # a warning would fail the test
     assert min(monitor.last.spreads) > 0.3
+
+
+@pytest.mark.filterwarnings("ignore:StructureMonitor")
+def test_skipped_measurements_do_not_stop_a_run_early():
+    stopping = L.pytorch.callbacks.EarlyStopping("structure/entropy", patience=1)
+    fit = trainer(StructureMonitor([text()]), stopping, max_steps=30, limit_val_batches=0)
+    fit.fit(limited(LM(), lambda: 0 if fit.global_step > 6 else 99), loader())
+    assert fit.global_step == 30

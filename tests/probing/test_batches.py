@@ -70,12 +70,36 @@ def test_pad_equal_to_eos():
 def test_padding_of_a_plain_model():
     model, (ids, mask) = zoo.NanoGPT(), text().values()
     assert analyze(model, [ids], pad_token_id=0).num_positions == mask.sum()
-    rows = mask.sum(1) != 15
-    assert analyze(model, [(ids[rows], ignoring(ids, mask)[rows])]).num_positions == mask[rows].sum()
+    assert analyze(model, [ids]).num_positions == mask.sum()
+    assert analyze(tiny(pad_token_id=None), [ids]).num_positions == mask.sum()
 
 
-def test_packed_documents():
-    model, (ids, mask) = tiny("llama"), text().values()
+def test_other_masks_are_not_padding():
+    ids = text(padded=False)["input_ids"]
+    answer = (torch.arange(16) > 7).long().expand(24, 16)
+    for batch in [{"input_ids": ids, "loss_mask": answer}, {"input_ids": ids, "loss_mask": 1 - answer}, (ids, answer)]:
+        assert analyze(tiny(), [batch]).num_positions == ids.numel()
+
+
+def test_one_tuple_is_one_batch():
+    model, (ids, mask) = tiny(), text().values()
+    assert analyze(model, [ids, mask]).summary == analyze(model, [(ids, mask)]).summary
+    assert analyze(model, [ids, ids]).num_positions == 2 * mask.sum()
+    ids = text(padded=False)["input_ids"]
+    assert analyze(model, (ids[:, :-1], ids[:, 1:])).num_positions == 24 * 15
+
+
+def test_forward_fn_may_use_attributes_and_drop_the_last_token():
+    model, ids = zoo.NanoGPT(), text(padded=False)["input_ids"]
+    batch = transformers.BatchEncoding({"input_ids": ids})
+    report = analyze(model, [batch], forward_fn=lambda m, b: m(b.input_ids[:, :-1]))
+    assert_values(report.summary, analyze(model, [ids[:, :-1]]).summary)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_packed_documents(closed):
+    model, (ids, mask) = tiny("llama", pad_token_id=None), text().values()
+    ids = ids.scatter(1, mask.sum(1, keepdim=True) - 1, 2) if closed else ids  # with EOS
     packed = {"input_ids": ids[mask == 1][None], "position_ids": (mask.cumsum(1) - 1)[mask == 1][None]}
     assert_values(analyze(model, [packed]).summary, analyze(model, [(ids, mask)]).summary)
 
@@ -88,6 +112,8 @@ def test_masked_batches_are_measured_unmasked(kind):
     kept = masked["input_ids"].clone()
     assert analyze(model, [masked]).summary == analyze(model, [batch]).summary
     assert torch.equal(masked["input_ids"], kept)
+    masked["mlm_labels"] = masked.pop("labels").clamp(min=0)
+    assert analyze(model, [masked]).summary == analyze(model, [batch]).summary
 
 
 def test_tags_under_the_key_labels_are_not_text():

@@ -190,3 +190,52 @@ def test_mistakes_are_named(model, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         analyze(model, [text()], **options)
     assert not zoo.hooks(model) and model.training
+
+
+@pytest.mark.parametrize("style", ["mixed blocks", "residual outside", "lists of parts"])
+def test_less_usual_plain_models(style):
+    class Other(zoo.Block):
+        pass
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm = nn.Embedding(60, 32), nn.LayerNorm(32)
+            self.head = nn.Sequential(nn.Linear(32, 60))
+            parts = [nn.ModuleList([zoo.Block(), Other()]) for _ in range(2)]
+            self.layers = nn.ModuleList(parts if style == "lists of parts" else parts[0])
+
+        def states(self, ids):
+            states = [self.embed(ids)]
+            for layer in self.layers:
+                x = states[-1]
+                for part in layer if style == "lists of parts" else [layer]:
+                    x = part(x) if style == "mixed blocks" else x + part(x)
+                states.append(x)
+            return [*states[:-1], self.norm(states[-1])]
+
+        def forward(self, ids):
+            return self.head(self.states(ids)[-1])
+
+    model, ids = Model(), text(padded=False)["input_ids"]
+    assert_layers(analyze(model, [ids], points=POINTS), expected(model.states(ids), ids))
+
+
+def test_a_plain_decoder_never_gets_the_sources_labels():
+    model, source, target = zoo.Translator(), text()["input_ids"], text(seed=1)["input_ids"]
+    with pytest.raises(ValueError, match="two sequences"):
+        analyze(model, [(source, target)], submodule="both.decoder")
+    options = {"submodule": "both.decoder", "forward_fn": lambda m, b: m(b["source"], b["input_ids"])}
+    report = analyze(model, [{"source": source, "input_ids": target}], points=POINTS, **options)
+    assert_values(report.layers[-1], expected([model(source, target)], target, target != 0)[0], 2e-5)
+
+
+def test_what_a_forward_pass_collects_is_put_back():
+    model = zoo.NanoGPT()
+    model.losses = [1.0]
+    model.transformer.h[0].register_forward_hook(lambda *_: model.losses.append(2.0))
+    analyze(model, [text()])
+    assert model.losses == [1.0]
+    model.late = nn.LazyLinear(3)
+    with pytest.raises(ValueError, match="lazy parameters"):
+        analyze(model, [text()])
