@@ -71,11 +71,12 @@ def command(args):
 
         rivals = {
             "`softentropy analyze`, at the peer's 50 points": lambda: ours("--num-draws", "1", "--subspace-dim", "0"),
+            "The same with `--no-figures`": lambda: ours("--num-draws", "1", "--subspace-dim", "0", "--no-figures"),
             "`softentropy analyze`, defaults (4 draws, both views)": ours,
             "The peer's `LLMInferrer`": theirs,
             "The backbone, on length-sorted batches": floor,
         }
-        times = in_turn(rivals, args.device, seconds=25, most=3)
+        times = in_turn(rivals, args.device, seconds=20, most=3)
     *_, peer_time, floor_time = times.values()
     row = table(f"pythia-70m, {SENTENCES} sentences, six label sets", "Time", "Speed-up", "Over the floor")
     for name, seconds in times.items():

@@ -82,3 +82,4 @@ def print_results(first: dict[str, float], last: dict[str, float], loss: float, 
         print(f"{key:24}{first[key]:8.3f}{last[key]:8.3f}")
     print(f"\nValidation loss {loss:.2f}, against a unigram entropy of {unigram:.2f}")
     print(f"See the curves:  tensorboard --logdir {out}")
+    print("Then open        http://localhost:6006/#custom_scalars&_smoothingWeight=0")

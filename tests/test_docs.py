@@ -4,14 +4,17 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shlex
 from functools import partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
 import pytest
+import typer
 
 import lightning_softentropy
+from lightning_softentropy.cli import app
 from tests import zoo
 
 ROOT = Path(__file__).parents[1]
@@ -54,3 +57,12 @@ def test_docstring_examples():
     modules = pkgutil.walk_packages(lightning_softentropy.__path__, "lightning_softentropy.")
     results = [doctest.testmod(importlib.import_module(m.name)) for m in modules if not m.name.endswith("__main__")]
     assert sum(result.attempted for result in results) > 10 and not any(result.failed for result in results)
+
+
+def test_commands_that_need_downloads_at_least_parse():
+    blocks = "".join(block for page in PAGES for block in snippets(page, "sh")).replace("\\\n", " ")
+    lines = [shlex.split(line, comments=True) for line in blocks.splitlines() if line.startswith("softentropy ")]
+    commands = typer.main.get_command(app).commands
+    assert len(lines) > 5
+    for _, name, *arguments in lines:
+        assert commands[name].make_context(name, arguments).params

@@ -29,7 +29,7 @@ class Study:
     allow_pickle: bool
     trust_remote_code: bool
 
-    def run(self, names: Sequence[str], *, data: str, out: Path, accelerator: str, devices: int) -> None:
+    def run(self, names: Sequence[str], *, data: str, out: Path, accelerator: str, devices: int, figures: bool) -> None:
         """A model that cannot be loaded is reported and passed over, and the exit status is then 1."""
         transformers.logging.set_verbosity_error()  # else it lists the head's weights, which are left out on purpose
         transformers.logging.disable_progress_bar()
@@ -73,10 +73,11 @@ class Study:
         if results:
             folder.write_tables(results)
             show_summary(results)
-            draw_figures(results, out / "figures")
+            if figures:
+                draw_figures(results, out / "figures")
             if others := folder.num_saved() - len(results):
                 note(f"{others} earlier result(s) in {out / 'models'} are not in the tables. Name them to add them.")
-            note(f"Wrote {out / 'summary.csv'}, with the other tables and the figures beside it.")
+            note(f"Wrote {out / 'summary.csv'}, with the other tables{' and the figures' * figures} beside it.")
         if failures:
             raise typer.Exit(1)
 

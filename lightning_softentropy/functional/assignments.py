@@ -53,11 +53,11 @@ class _Logits(torch.autograd.Function):
         slices, width, _ = points.shape
         wide = z.to(points.dtype).reshape(-1, slices, width)
         norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        with full_precision(z.device):  # with the positions last, BLAS is a sixth faster on so few points
-            scores = torch.bmm(points.mT.contiguous(), wide.permute(1, 2, 0)).permute(2, 0, 1)
+        with full_precision(z.device):
+            scores = torch.bmm(wide.transpose(0, 1), points).transpose(0, 1)  # (positions, slices, points)
         # A zero vector has cosine 0 with every point. A norm that overflows gives NaN (inf - inf), not the same.
         inverse = norm.reciprocal().masked_fill_(norm == 0, 0.0).add_(norm - norm)
-        logits = torch.mul(scores, scale * inverse, out=scores.new_empty(scores.shape))  # (positions, slices, points)
+        logits = torch.mul(scores, scale * inverse, out=scores if slices == 1 else scores.new_empty(scores.shape))
         if mask is not None:  # padding may hold anything, NaN included
             logits.masked_fill_(~mask[:, None, None], 0.0)
         ctx.save_for_backward(z, points, logits, inverse, mask)
@@ -99,14 +99,14 @@ def assign_tiles(
     num_points = columns // draws
     factor = calibrated_scale(width, num_points) if scale == "calibrated" else scale
     points = points.to(working_dtype(z))
-    if torch.is_grad_enabled() and z.requires_grad:  # all is saved for backward, so tiles would only add a copy
+    size = max((2**22 if z.device.type == "cpu" else 2**25) // (slices * (width + 4 * columns)), 1)
+    # Backward joins the tiles' gradients, and that copy is only worth it if it spares larger temporary ones.
+    if torch.is_grad_enabled() and z.requires_grad and z.dtype == points.dtype and 4 * columns < width:
         size = max(len(z), 1)
-    else:
-        size = max((2**21 if z.device.type == "cpu" else 2**25) // (slices * (width + 4 * columns)), 1)
-    for start in range(0, max(len(z), 1), size):
-        rows = slice(start, min(start + size, len(z)))
+    for index, tile in enumerate(z.split(size) if size < len(z) else [z]):
+        rows = slice(index * size, index * size + len(tile))
         keep = None if mask is None else mask[rows]
-        logits = _Logits.apply(z if size >= len(z) else z[rows], points, 1.0 if factor == math.inf else factor, keep)
+        logits = _Logits.apply(tile, points, 1.0 if factor == math.inf else factor, keep)
         logits = logits.reshape(len(logits), slices * draws, num_points)
         if factor == math.inf:
             nearest = (logits == logits.amax(-1, keepdim=True)) + 0 * logits  # keeps the dtype, the graph and NaN

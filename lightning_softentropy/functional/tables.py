@@ -22,7 +22,9 @@ def new_table(plan: Plan, slices: int, num_points: int, device: torch.device) ->
 
 def accumulate(table: Tensor, route: Route, positions: slice, p: Tensor) -> None:
     """Add the assignments ``p`` of some of a route's positions to the table, in place and with no host sync."""
-    values = torch.cat([p, shannon(p)[..., None]], -1).flatten(1).to(table.dtype)
+    values = table.new_empty(len(p), *table.shape[1:])
+    values[..., :-1], values[..., -1] = p, shannon(p)
+    values = values.flatten(1)
     flat = table.flatten(1)
     with full_precision(table.device):
         flat[: len(route.weights)] += route.weights[:, positions] @ values

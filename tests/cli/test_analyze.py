@@ -9,8 +9,12 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_softentropy import analyze
+from lightning_softentropy import StructureMonitor, analyze
 from lightning_softentropy.cli import study
+from lightning_softentropy.cli.batching import make_batches
+from lightning_softentropy.cli.corpora import read_corpus
+from tests import zoo
+from tests.reference import assert_values
 
 VERSION_1 = Path(__file__).parent / "results_v1"
 
@@ -198,3 +202,17 @@ def test_unreadable_settings_are_refused(measure, content, message):
     Path("out").mkdir()
     Path("out/settings.json").write_text(content)
     assert message in measure("a").error
+
+
+def test_the_command_and_the_monitor_agree_on_a_checkpoint(run, make_gpt, make_tokenizer, text):
+    tokenizer, module = make_tokenizer(), zoo.LM(make_gpt(depth=2))
+    module.save_hyperparameters({"config": module.model.config.to_dict()})
+    probe = make_batches(read_corpus(str(text)), tokenizer, max_length=16, batch_tokens=4096)
+    trainer = zoo.trainer(monitor := StructureMonitor(probe, subspace_dim=32))
+    trainer.fit(module, iter(probe * 4))
+    trainer.save_checkpoint("run/last.ckpt")
+    tokenizer.save_pretrained("run")
+    options = ["--labels", "token,bigram,trigram", "--no-figures"]
+    assert run("analyze", "run/last.ckpt", "--data", text, "--out", "out", *options).code == 0
+    assert_values(pd.read_csv("out/summary.csv").iloc[0], monitor.last.summary)
+    assert not Path("out/figures").exists()
