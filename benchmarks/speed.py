@@ -22,7 +22,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS[:3])
-    parser.add_argument("--repeats", type=int, default=2, help="timed runs of the larger models, after a warm-up")
+    parser.add_argument("--repeats", type=int, default=1, help="timed runs of the larger models, after a warm-up")
     args = parser.parse_args()
     args.text = args.data.read_text(encoding="utf-8")
     args.ids = torch.tensor(AutoTokenizer.from_pretrained(MODEL)(args.text)["input_ids"])

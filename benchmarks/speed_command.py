@@ -31,7 +31,7 @@ def command(args):
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "train.txt")
         data.write_text("\n".join(sentences[:SENTENCES]), encoding="utf-8")
-        peer.dataset_id = folder
+        peer.dataset_id, peer.text_column = folder, "text"
         batches = make_batches(read_corpus(str(data)), tokenizer, max_length=128, batch_tokens=4096)
 
         def ours(*options):

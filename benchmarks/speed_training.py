@@ -1,5 +1,6 @@
 """The monitor, the regulariser and ``analyze``, beside a training step and the bare backbone."""
 
+import statistics
 import sys
 import tempfile
 from functools import partial
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig,
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
 from lightning_softentropy.probing.host import Host
+from lightning_softentropy.reporting.dashboard import DRAWING_SHARE
 from lightning_softentropy.reporting.loggers import Sink
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -19,7 +21,7 @@ import bert
 import gpt
 
 STEPS, STEP_TOKENS, PROBE_TOKENS = 10_000, 4096, 16384
-MODELS = ("gpt-example", "bert-example", "768x4", "bert-base", "1b")
+MODELS = ("gpt-example", "bert-example", "bert-base", "1b")
 
 
 def build(name, ids, device):
@@ -33,9 +35,8 @@ def build(name, ids, device):
         if name == "1b":
             sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
             model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, pad_token_id=None))
-        else:  # the head of 768x4 is a third of BERT's, like its depth
-            sizes = {"num_hidden_layers": 4, "vocab_size": 10174} if name == "768x4" else {}
-            model = AutoModelForMaskedLM.from_config(BertConfig(**sizes, pad_token_id=None))
+        else:
+            model = AutoModelForMaskedLM.from_config(BertConfig(pad_token_id=None))
         model, loss, length = model.to(device), lambda batch: model(**batch).loss, 128
     ids = ids[:PROBE_TOKENS].unique(return_inverse=True)[1] % model.config.vocab_size
     return model, loss, list(ids.reshape(-1, STEP_TOKENS // length, length).to(device))
@@ -90,10 +91,14 @@ def measure_model(name, args, folder):
     first = clock(device) - start
     steps = iter(range(1, 10**9))
 
+    drawings = []
+
     def with_pictures():
         tracker.measure(next(steps))
+        start = clock(device)
         tracker.draw()
         writer.flush()
+        drawings.append(clock(device) - start)
 
     rivals = {
         "step": step,
@@ -104,7 +109,9 @@ def measure_model(name, args, folder):
     }
     times = in_turn(rivals, device, seconds=float("inf"), most=args.repeats + 1 if "example" not in name else 8)
     later = sum(map(tracker.due, range(1, STEPS + 1)))
-    times["monitor"] = first + later * times["measurement"]
+    times["pictures"] = statistics.median(drawings)
+    drawing = min(later * times["pictures"], DRAWING_SHARE * STEPS * times["step"] + times["pictures"])
+    times["monitor"] = first + later * (times["measurement"] - times["pictures"]) + drawing
     depth = len(tracker.last.layers) - 1
     times["one layer"] = added_by_regularizer(model, batches[0], [-1], device)
     times["all layers"] = added_by_regularizer(model, batches[0], list(range(1, depth + 1)), device)
@@ -128,6 +135,7 @@ def training(args):
         ("`analyze`, both views", "subspaces"),
     ]:
         line(f"{title}, over the backbone", lambda t, _, key=key: f"{t[key] / t['backbone']:.2f}x")
+    line("Drawing and writing the pictures", lambda t, _: duration(t["pictures"]))
     line(f"Monitor, share of {STEPS:,} steps", lambda t, _: f"{t['monitor'] / t['step'] / STEPS:.2%}")
     for key in ("one layer", "all layers"):
         line(f"Regulariser on {key}, share of a step", lambda t, _, key=key: f"{t[key] / t['step']:.2%}")

@@ -3,7 +3,7 @@
 from ..functional.plan import Plan
 
 # For each grouping of labels. Below these, a mean over layers may be more than 0.005 from the exact one.
-_FEWEST_IN_ALL_LAYERS = 4000
+_FEWEST_IN_ALL_LAYERS = 10_000
 _FEWEST_IN_A_LAYER = 200
 
 
@@ -14,7 +14,9 @@ def fit(plan: Plan, row_bytes: list[int], fixed_bytes: list[int], budget: int) -
     small are the layers spread over several passes.
     """
     groupings = sum(block.groupings for block in plan.blocks)
-    fewest = groupings * max(_FEWEST_IN_ALL_LAYERS // len(row_bytes), _FEWEST_IN_A_LAYER)
+    # A sample's variance goes as 1 / its size - 1 / the number of labels, so few labels need fewer rows.
+    labels = max([1, *(len(block.counts) for block in plan.blocks)])
+    fewest = groupings * max(int(1 / (len(row_bytes) / _FEWEST_IN_ALL_LAYERS + 1 / labels)), _FEWEST_IN_A_LAYER)
     in_one_pass = (budget - min(sum(fixed_bytes), budget // 2)) // sum(row_bytes)
     in_one_layer = (budget - max(fixed_bytes)) // max(row_bytes)
     max_rows = min(max(in_one_pass, fewest), in_one_layer)

@@ -7,7 +7,7 @@ from ..functional.labels import input_ngrams
 from .history import History
 from .loggers import Sink
 
-_DRAWING_SHARE = 0.003  # of the run's time
+DRAWING_SHARE = 0.003  # of the run's time
 
 
 class Dashboard:
@@ -45,4 +45,4 @@ class Dashboard:
             for write in self._canvases:
                 write(f"{self.prefix}/{name}", image, history.steps[-1])
         self._drawn = history.steps[-1]
-        self._next_drawing = start + (time.monotonic() - start) / _DRAWING_SHARE
+        self._next_drawing = start + (time.monotonic() - start) / DRAWING_SHARE
