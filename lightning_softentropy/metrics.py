@@ -142,7 +142,8 @@ class _LabelledMetric(_EstimatorMetric):
             raise ValueError(f"max_positions must be positive or None, got {max_positions}.")
         self.min_count = min_count
         self.max_positions = max_positions or 2**27 // (self.shape[0] * self.shape[1])
-        self._chunks_seen = 0
+        self._chunks_seen = 0  # seeds the tickets
+        self._in_forward = False
         self._sign(self.max_positions)
         for name in ("assignments", "labels", "layouts", "tickets"):
             self.add_state(name, [], dist_reduce_fx=None)
@@ -152,6 +153,20 @@ class _LabelledMetric(_EstimatorMetric):
         rows = flatten_labels(labels, z.shape[:-1])
         _join_layouts([*map(_decode, self.layouts[:1] + self.layouts[-1:]), _layout(rows)])
         return flat, rows, mask
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch to the state, and return the differentiable value of that batch alone."""
+        self._in_forward = True  # torchmetrics resets before each batch, and batches must not repeat their tickets
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            self._in_forward = False
+
+    def reset(self) -> None:
+        """Forget everything, so that the same data gives the same sample past ``max_positions``."""
+        super().reset()
+        if not self._in_forward:
+            self._chunks_seen = 0
 
     @torch.compiler.disable
     def update(self, z: Tensor, labels: Any, mask: Tensor | None = None) -> None:

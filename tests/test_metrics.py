@@ -138,6 +138,19 @@ def test_past_the_cap_the_sample_is_uniform(call):
         assert column.bincount().min() > 25 and len(column.bincount()) == 40
 
 
+@pytest.mark.parametrize("call", ["update", "forward"])
+def test_past_the_cap_the_same_data_gives_the_same_values_after_a_reset(call):
+    metric, z, ids = InformationStructure(4, max_positions=300), torch.randn(5, 200, 4), torch.randint(9, (5, 200))
+
+    def epoch():
+        metric.reset()
+        for vectors, labels in zip(z, ids, strict=True):
+            getattr(metric, call)(vectors, {"token": labels})
+        return metric.compute()
+
+    assert epoch() == epoch()
+
+
 @pytest.mark.parametrize("kind", [SoftEntropy, InformationStructure])
 def test_plot(kind):
     matplotlib.use("agg")
