@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import lightning as L
 import peft
@@ -108,6 +109,22 @@ def test_compile(whole):
             part.compile(backend="aot_eager")
 
     compare(ByHand(), -1 if whole else 1, prepare=prepare)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_inductor():
+    def compiled(weight):  # both sides, since Inductor rounds differently from eager code
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        module = ByHand(tiny(n_layer=1, **STILL))
+        module.weight = weight
+        module.model.compile()
+        return module
+
+    got = gradients(compiled(0), EntropyRegularizer(0.7, resample=False), monitor := StructureMonitor(loader()))
+    torch.testing.assert_close(got, gradients(compiled(0.7)), atol=1e-5, rtol=0)
+    assert monitor.first.summary != monitor.last.summary
 
 
 def test_manual_optimisation_uses_the_term_once_for_each_forward_pass_behind_a_loss():
