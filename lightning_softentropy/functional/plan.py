@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,9 +57,9 @@ class Block:
 class Route(NamedTuple):
     """Where a run of positions goes in the table."""
 
-    sources: Tensor  # positions, counted from the start of the run, in rising order
-    rows: Tensor  # the label row that each of them adds to
-    offsets: Tensor  # on the CPU: where each position starts in the two above
+    rows: Tensor  # label rows
+    sources: Tensor  # the position that adds to each, counted from the start of the run, in rising order
+    offsets: np.ndarray  # where each position starts in the two above
     weights: Tensor  # (pooled rows, positions): the table's first rows are weighted sums over all positions
 
 
@@ -73,7 +74,6 @@ class Plan:
         sequences: See :func:`group`.
     """
 
-    @on_cpu()
     def __init__(
         self,
         labels: Mapping[str, Tensor],
@@ -83,7 +83,7 @@ class Plan:
         min_count: int = 1,
         sequences: Mapping[str, Tensor] | None = None,
     ) -> None:
-        named = group(labels, seed, sequences)
+        named = group(_arrays(labels), seed, _arrays(sequences or {}))
         levels = list(dict.fromkeys(level for deepest in named.values() for level in _lineage(deepest)))
         roots = list(dict.fromkeys(level.root for level in levels))
         measured = list(dict.fromkeys(named.values()))
@@ -95,20 +95,19 @@ class Plan:
         self.sets = {name: levels.index(level) for name, level in named.items()}
         self.blocks: list[Block] = []
         self.num_rows = 1 + len(roots) + len(measured)
-        self._kept: Tensor | None = None  # the rows of the whole plan that a sample of it keeps
-        self._rows = torch.full((len(levels) + sum(map(len, shuffles)), num_positions), -1, dtype=torch.int32)
-        self._weights = torch.zeros(self.num_rows, num_positions, dtype=torch.float32)
+        self._kept: np.ndarray | None = None  # the rows of the whole plan that a sample of it keeps
+        self._rows = np.full((len(levels) + sum(map(len, shuffles)), num_positions), -1, dtype=np.int32)
+        self._weights = np.zeros((self.num_rows, num_positions), dtype=np.float32)
         self._weights[ALL_POSITIONS] = 1
         for index, root in enumerate(roots):
-            self._weights[1 + index].index_fill_(0, root.order, 1)
+            self._weights[1 + index][root.order] = 1
 
         targets = iter(self._rows)
         for level, ancestors in zip(levels, shuffles, strict=True):
-            repeated = level.counts > 1
-            kept = repeated.nonzero()[:, 0]
-            counts = level.counts.index_select(0, kept)
+            kept = (level.counts > 1).nonzero()[0]
+            counts = level.counts[kept]
             counted = level.counts >= min_count
-            num_counted = int(counted.sum())
+            num_counted = int(np.count_nonzero(counted))
             block = Block(
                 parent=None if level.parent is level.root else levels.index(level.parent or level),
                 labelled=1 + roots.index(level.root),
@@ -118,20 +117,21 @@ class Plan:
                 has_labels=num_counted > 0,
                 groupings=1 + len(ancestors),
                 start=self.num_rows,
-                counts=counts,
-                weights=torch.ones(len(kept), dtype=torch.float64),
-                plain=(counts >= min_count).double() / max(num_counted, 1),
-                examples=level.order.index_select(0, level.counts.cumsum(0).index_select(0, kept) - 1),
+                counts=torch.from_numpy(counts),
+                weights=torch.from_numpy(np.ones(len(kept))),
+                plain=torch.from_numpy((counts >= min_count) / max(num_counted, 1)),
+                examples=torch.from_numpy(level.order[level.counts.cumsum()[kept] - 1]),
             )
             self.blocks.append(block)
             self.num_rows = block.among_all.stop
             # Labels without a row stay negative, whichever grouping's start is added.
-            rank = (repeated.cumsum(0, dtype=torch.int32) - 1).masked_fill_(~repeated, -(2**31))
+            rank = np.full(len(level.counts), -(2**31), dtype=np.int32)
+            rank[kept] = np.arange(len(kept))
             for grouping, (positions, ids) in enumerate([(level.order, level.ids), *map(level.shuffled, ancestors)]):
-                next(targets).scatter_(0, positions, rank.index_select(0, ids).add_(block.rows(grouping).start))
+                next(targets)[positions] = rank.take(ids) + block.rows(grouping).start
             if level in measured:
-                share = counted.float() / level.counts / max(num_counted, 1)
-                self._weights[block.label_mean].scatter_(0, level.order, share.index_select(0, level.ids))
+                share = (counted / level.counts / max(num_counted, 1)).astype(np.float32)
+                self._weights[block.label_mean][level.order] = share.take(level.ids)
 
     @on_cpu()
     def within(self, max_rows: int, sample: int = 0) -> Self:
@@ -156,21 +156,26 @@ class Plan:
             plan.blocks.append(replace(block, start=plan.num_rows, weights=weights, **chosen))  # type: ignore[arg-type]
             plan.num_rows = plan.blocks[-1].among_all.stop
             rows += [kept + block.rows(grouping).start for grouping in range(block.groupings)]
-        plan._kept = torch.cat(rows).int()
+        plan._kept = torch.cat(rows).int().numpy()
         return plan
 
     def route(self, positions: slice, device: torch.device) -> Route:
         """Look up a run of positions."""
-        table = self._rows[:, positions].T.contiguous()
-        sources, groupings = (table >= 0).nonzero().T
-        rows = table.flatten().index_select(0, groupings.add(sources, alpha=table.shape[1]))
+        table = np.ascontiguousarray(self._rows[:, positions].T)
+        entries = (table >= 0).ravel().nonzero()[0]
+        rows, sources = table.take(entries), entries // max(table.shape[1], 1)
         if self._kept is not None:
-            places = torch.searchsorted(self._kept, rows).clamp_(max=len(self._kept) - 1)
-            found = self._kept[places] == rows
-            sources, rows = sources[found], places[found]
-        offsets = torch.nn.functional.pad(sources.bincount(minlength=len(table)).cumsum(0), (1, 0))
-        weights = self._weights[:, positions].to(sum_dtype(device))
-        return Route(to_device(sources, device), to_device(rows.long(), device), offsets, to_device(weights, device))
+            places = self._kept.searchsorted(rows)
+            found = self._kept.take(places, mode="clip") == rows
+            rows, sources = places[found], sources[found]
+        offsets = np.append(0, np.bincount(sources, minlength=len(table)).cumsum())
+        rows_there, sources_there = (to_device(torch.from_numpy(index).long(), device) for index in (rows, sources))
+        weights = torch.from_numpy(self._weights[:, positions]).to(sum_dtype(device))
+        return Route(rows_there, sources_there, offsets, to_device(weights, device))
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def _lineage(level: Level) -> list[Level]:

@@ -19,6 +19,7 @@ def check_min_count(min_count: int) -> None:
         raise ValueError(f"min_count must be at least 1, got {min_count}.")
 
 
+@torch.compiler.disable
 def structure_of_assignments(
     p: Tensor, labels: Mapping[str, Tensor], mask: Tensor | None, *, seed: int, min_count: int
 ) -> dict[str, Tensor]:

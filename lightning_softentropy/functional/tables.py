@@ -29,7 +29,22 @@ def accumulate(table: Tensor, route: Route, positions: slice, p: Tensor) -> None
     with full_precision(table.device):
         flat[: len(route.weights)] += route.weights[:, positions] @ values
     entries = slice(int(route.offsets[positions.start]), int(route.offsets[positions.stop]))
-    flat.index_add_(0, route.rows[entries], values.index_select(0, route.sources[entries] - positions.start))
+    rows, sources = route.rows[entries], route.sources[entries] - positions.start
+    add_rows(flat, rows, values, sources, fused=table.device.type == "cpu")
+
+
+def add_rows(table: Tensor, rows: Tensor, values: Tensor, sources: Tensor, fused: bool) -> None:
+    """Add ``values[sources]`` to ``table[rows]``. ``fused`` copies nothing, but a GPU would sort its entries."""
+    if fused:
+        entries, shape = torch.stack([rows, sources]), (len(table), len(values))
+        table.addmm_(
+            torch.sparse_coo_tensor(
+                entries, values.new_ones(len(rows)), shape, device=table.device, check_invariants=False
+            ),
+            values,
+        )
+    else:
+        table.index_add_(0, rows, values.index_select(0, sources))
 
 
 class Rows(NamedTuple):

@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_softentropy import functional as F
+from lightning_softentropy.functional.grouping import stable_sort
+from lightning_softentropy.functional.tables import add_rows
 from tests import reference
 from tests.reference import assert_values, contextual, zipf
 
@@ -104,6 +106,23 @@ def test_a_set_does_not_depend_on_the_others():
     ids = zipf((2000,), 40)
     z, labels = contextual(ids, 16), F.ngram_labels(ids)
     assert_values(F.information_structure(z, labels), F.information_structure(z, {"trigram": labels["trigram"]}), 1e-7)
+
+
+@given(st.lists(st.sampled_from([0, 1, 7, 2**56, 2**60, 2**63 - 1]), max_size=40))
+def test_the_packed_sort_is_stable_and_never_overflows(keys):
+    ordered, moved = stable_sort(np.array(keys, dtype=np.int64))
+    assert list(zip(ordered, moved, strict=True)) == sorted((key, index) for index, key in enumerate(keys))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("count", [0, 50])
+def test_both_ways_of_adding_rows_give_the_values_and_gradients_of_a_dense_product(fused, count):
+    rows, sources = torch.randint(7, (2, count))
+    values, start = torch.randn(9, 3, dtype=torch.float64, requires_grad=True), torch.randn(7, 3, dtype=torch.float64)
+    wanted = start + torch.eye(7).double()[:, rows] @ torch.eye(9).double()[sources] @ values
+    add_rows(got := start.clone(), rows, values, sources, fused)
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(table.square().sum(), values) for table in (got, wanted)))
 
 
 def test_gradcheck():
