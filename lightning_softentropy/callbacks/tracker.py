@@ -14,7 +14,7 @@ from ..probing.options import Settings
 from ..probing.report import Report
 from ..reporting.dashboard import Dashboard
 from ..reporting.history import History
-from ..reporting.loggers import Sink, tagged
+from ..reporting.loggers import Resumed, Sink, tagged
 from .keeper import ProbeKeeper
 
 _log = logging.getLogger("lightning.pytorch.softentropy")
@@ -70,6 +70,10 @@ class Tracker:
         self.keeper.open(host, validation, prepare)
         self._dashboard = Dashboard(self.prefix, sinks, pictures=self._logged is None)
         self.running, self._strict, self._measured = True, True, None
+        if steps := self.history.steps:
+            logged = max((index for index, earlier in enumerate(steps) if self.due(earlier)), default=0)
+            with self._harmless("Logging", strict=False):
+                self._dashboard.resume(Resumed(step, float(self.history.curve("entropy")[logged]), steps[logged]))
         # The run that wrote the checkpoint has logged this step already, if it was due or its last.
         stored = self.keeper.batches is not None
         self.measure(step, log=not self.history.steps)

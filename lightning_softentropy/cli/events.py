@@ -1,64 +1,95 @@
 """Reading the monitor's curves back from TensorBoard event files."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 import pandas as pd
-from tensorboard.backend.event_processing import event_accumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from .console import UserError
+from ..reporting.loggers import Resumed
+from .console import UserError, note
 
 _GROUPS = {"": "", "_plugin": "plugin/", "_subspace": "subspace/"}
+
+
+@dataclass
+class _Part:
+    """What one call of ``fit`` or ``validate`` logged."""
+
+    folder: Path
+    time: float
+    resumed: Resumed | None
+    columns: dict[str, dict[int, float]] = field(default_factory=lambda: defaultdict(dict))
 
 
 def read_runs(logdirs: Sequence[Path], prefix: str) -> dict[str, pd.DataFrame]:
     """Every run under ``logdirs``, as a table with one row a step and one column a key.
 
-    A folder of event files is a run, unless it starts later than the others under its log directory: it then
-    continues a run, as a resumed Lightning job does in a new ``version_N``.
+    A resumed job is joined to the run that its monitor names, wherever the two were logged.
     """
-    runs: dict[str, pd.DataFrame] = {}
-    seen: set[Path] = set()
+    folders: dict[Path, list[_Part]] = {}
     for logdir in logdirs:
         if not logdir.is_dir():
             raise UserError(f"{logdir} is not a folder. Give the folders that hold the runs' event files.")
-        folders = dict.fromkeys(file.parent for file in sorted(logdir.rglob("*tfevents*"), key=lambda file: file.name))
-        if not folders:
+        found = {file.parent.resolve(): file.parent for file in sorted(logdir.rglob("*tfevents*"))}
+        if not found:
             raise UserError(f"{logdir} holds no TensorBoard event file.")
-        parts = {folder: table for folder in folders if not (table := _read_folder(folder, prefix)).empty}
-        if not parts:
+        folders |= {key: _read_folder(folder, prefix) for key, folder in found.items() if key not in folders}
+        if not any(folders[key] for key in found):
             raise UserError(f"{logdir} has no tag that starts with '{prefix}/'. Give the monitor's prefix as --prefix.")
-        for folder, table in sorted(_joined(parts).items()):
-            if folder.resolve() not in seen:
-                seen.add(folder.resolve())
-                runs[str(folder)] = table
-    return runs
+
+    runs: dict[str, pd.DataFrame] = {}
+    for part in sorted((part for parts in folders.values() for part in parts), key=lambda part: part.time):
+        table = pd.DataFrame(part.columns).rename_axis("step")
+        if part.resumed and (name := _run_behind(part.resumed, runs)):
+            kept = runs[name][runs[name].index <= min(part.resumed.step, table.index[0] - 1)]
+            replaced = f", in place of {lost} later measurement(s)" if (lost := len(runs[name]) - len(kept)) else ""
+            note(f"{part.folder} continues {name} from step {part.resumed.step}{replaced}.")
+            runs[name] = pd.concat([kept, table])
+        else:
+            names = (f"{part.folder}{f' (run {number})' * (number > 1)}" for number in count(1))
+            runs[next(name for name in names if name not in runs)] = table
+    for name in [name for name, table in runs.items() if len(table) == 1]:
+        note(f"{name} is a single measurement, as trainer.validate makes, and is left out.")
+        del runs[name]
+    return dict(sorted(runs.items()))
 
 
-def _read_folder(folder: Path, prefix: str) -> pd.DataFrame:
-    # 0 keeps every scalar; by default only a sample of 10,000 is kept.
-    sizes = {event_accumulator.SCALARS: 0, event_accumulator.IMAGES: 1}
-    events = event_accumulator.EventAccumulator(str(folder), size_guidance=sizes).Reload()
-    columns = {}
-    for tag in events.Tags()["scalars"]:
-        for suffix, key_prefix in _GROUPS.items():
-            if tag.startswith(group := f"{prefix}{suffix}/"):
-                # Of several values at one step, the last written stands.
-                columns[key_prefix + tag.removeprefix(group)] = {item.step: item.value for item in events.Scalars(tag)}
-    return pd.DataFrame(columns).sort_index().rename_axis("step")
+def _run_behind(resumed: Resumed, runs: dict[str, pd.DataFrame]) -> str | None:
+    for name, table in reversed(runs.items()):
+        if abs(table.get("entropy", {}).get(resumed.known_step, float("nan")) - resumed.entropy) < 2e-6:
+            return name
+    return None
 
 
-def _joined(parts: dict[Path, pd.DataFrame]) -> dict[Path, pd.DataFrame]:
-    start = min(table.index[0] for table in parts.values())
-    runs = {folder: table for folder, table in parts.items() if table.index[0] == start}
-    for folder, table in parts.items():
-        if folder in runs:
+def _read_folder(folder: Path, prefix: str) -> list[_Part]:
+    """A part begins with the monitor's note that it resumes, or where the steps go back."""
+    parts: list[_Part] = []
+    for time, step, item in _events(folder, prefix):
+        if isinstance(item, Resumed):
+            parts.append(_Part(folder, time, item))
             continue
-        if len(runs) > 1:
-            raise UserError(
-                f"{folder} starts at step {table.index[0]} and could continue any of {len(runs)} runs. "
-                "Give each run a log directory of its own, and name each."
-            )
-        [(first, earlier)] = runs.items()
-        runs[first] = pd.concat([earlier[earlier.index < table.index[0]], table])
-    return runs
+        key, value = item
+        if not parts or step <= next(reversed(parts[-1].columns[key]), -1):
+            parts.append(_Part(folder, time, None))
+        parts[-1].columns[key][step] = value
+    return [part for part in parts if part.columns]
+
+
+def _events(folder: Path, prefix: str) -> Iterator[tuple[float, int, Resumed | tuple[str, float]]]:
+    for file in sorted(folder.glob("*tfevents*"), key=_started):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                # A logger's own prefix comes before the tags of scalars, and not before those of text.
+                if value.tensor.string_val and f"{prefix}/{Resumed.TAG}/text_summary".endswith(value.tag):
+                    yield event.wall_time, event.step, Resumed.parse(value.tensor.string_val[0].decode())
+                for suffix, key_prefix in _GROUPS.items() if value.HasField("simple_value") else ():
+                    if value.tag.startswith(group := f"{prefix}{suffix}/"):
+                        yield event.wall_time, event.step, (key_prefix + value.tag[len(group) :], value.simple_value)
+
+
+def _started(file: Path) -> float:
+    return next((event.wall_time for event in LegacyEventFileLoader(str(file)).Load()), 0.0)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ..functional.labels import input_ngrams
 from .history import History
-from .loggers import Sink
+from .loggers import Resumed, Sink
 
 DRAWING_SHARE = 0.003  # of the run's time
 
@@ -25,6 +25,12 @@ class Dashboard:
         for sink in self.sinks:
             sink.scalars(values, step)
             sink.add_charts(values)
+
+    def resume(self, resumed: Resumed) -> None:
+        """Say which run this job continues, since a fresh one may start late too."""
+        for sink in self.sinks:
+            if sink.writer is not None:
+                sink.writer.add_text(f"{self.prefix}/{Resumed.TAG}", str(resumed), resumed.step)
 
     def draw(self, history: History, force: bool = False) -> None:
         """Draw the whole history, unless that was done too recently. A later picture shows all that an earlier did."""

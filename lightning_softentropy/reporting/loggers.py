@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -39,6 +39,25 @@ def layout(tags: Iterable[str]) -> dict[str, Any]:
                 lines = sections.setdefault(group, {}).setdefault(match[1], ["Multiline", []])[1]
                 lines.append(f"^(.*-)?{re.escape(name)}$")  # a logger's own prefix ends in a dash
     return sections
+
+
+@dataclass
+class Resumed:
+    """A note in TensorBoard that a job resumes at ``step``, with a logged point by which to find the run before it."""
+
+    TAG: ClassVar[str] = "resumed"
+    step: int
+    entropy: float
+    known_step: int
+
+    def __str__(self) -> str:
+        return f"From step {self.step} this continues the run with entropy {self.entropy:.7f} at step {self.known_step}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read the note back."""
+        step, entropy, known_step = re.findall(r"(?:step|entropy) (\S+)", text)
+        return cls(int(step), float(entropy), int(known_step))
 
 
 @dataclass

@@ -5,9 +5,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
+from lightning_softentropy import StructureMonitor
 from lightning_softentropy.cli.events import read_runs
+from tests import zoo
 
 TOKEN = {0: 0.3, 1: 0.5, 10: 0.7, 100: 0.6, 200: 0.55}
 
@@ -19,6 +24,11 @@ def log(folder, token=TOKEN, offset=0.0, prefix="structure"):
             writer.add_scalar(f"{prefix}/share/bigram", step / 1000, step)
             writer.add_scalar(f"{prefix}_plugin/share/bigram", 1 - step / 1000, step)
             writer.add_scalar(f"{prefix}_stderr/share/bigram", 0.01, step)
+
+
+@pytest.fixture
+def pictureless(monkeypatch):
+    monkeypatch.setattr("lightning_softentropy.reporting.dashboard.Dashboard.draw", lambda *args, **kwargs: None)
 
 
 def test_mean_band_trend_and_peak(run):
@@ -42,19 +52,31 @@ def test_steps_that_a_run_lacks_are_left_out_and_named(run, undrawn):
     log("short", {0: 0.1, 1: 0.2, 10: 0.3, 100: math.nan})
     outcome = run("curves", "long", "short")
     assert "short has NaN or missing values from step 100" in outcome.err
-    assert "the first being 200" in outcome.err
+    assert "2 step(s) that some run lacks are left out of the means, the first being 100" in outcome.err
     curves = pd.read_csv("curves/curves.csv")
     assert curves[curves["key"] == "disentanglement/token"]["step"].tolist() == [0, 1, 10]
 
 
-def test_a_resumed_run_is_one_run(run):
-    log("logs/version_0")
-    log("logs/version_1", {100: 0.25, 300: 0.5})
-    [table] = read_runs([Path("logs")], "structure").values()
-    assert table["disentanglement/token"].to_dict() == pytest.approx({0: 0.3, 1: 0.5, 10: 0.7, 100: 0.25, 300: 0.5})
+@pytest.mark.usefixtures("pictureless")
+@pytest.mark.parametrize("version", [None, "shared"])
+def test_resumed_jobs_join_their_own_runs_and_fresh_ones_stay_apart(run, undrawn, version):
+    def job(seed, steps, validation=True, **options):
+        torch.manual_seed(seed)
+        monitor, log = StructureMonitor(every_n_train_steps=4, num_tokens=100), zoo.Recorder()
+        saver = ModelCheckpoint(f"seed{seed}", "{step}", every_n_train_steps=3, save_top_k=-1)
+        loggers = [TensorBoardLogger("logs", name="", version=version), log]
+        trainer = zoo.trainer(monitor, saver, logger=loggers, max_steps=steps, enable_checkpointing=True)
+        trainer.fit(module := zoo.LM(), zoo.loader(), zoo.loader() if validation else None, **options)
+        trainer.validate(module, zoo.loader(seed=1), verbose=False)
+        return dict(log.curve()[:-1])
 
-    log("logs/version_2")
-    assert "could continue any of 2 runs" in run("curves", "logs").error
+    first, second, late = job(0, 8), job(1, 8), job(2, 12, validation=False)
+    rest = job(0, 12, ckpt_path="seed0/step=6.ckpt", weights_only=True)
+    assert min(late) > 0 and first[8] != rest[8]
+    curves = [table["entropy"].to_dict() for table in read_runs([Path("logs")], "structure").values()]
+    assert curves == [pytest.approx(curve) for curve in (first | rest, second, late)]
+    said = run("curves", "logs").err
+    assert "from step 6, in place of 1 later" in said and said.count("single measurement") == 4
 
 
 def test_no_point_of_a_long_run_is_dropped():
