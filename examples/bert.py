@@ -1,7 +1,7 @@
 """Pretrain a BERT from scratch, and watch the structure of its representations form.
 
-    python examples/bert.py                   # 0.9M parameters, offline, about 3 minutes on 2 CPU cores
-    python examples/bert.py --regularize 0.1  # the same, with the entropy regulariser
+    python examples/bert.py  # 0.9M parameters, offline, about 3 minutes on 2 CPU cores
+    python examples/bert.py --regularize 0.1 --out runs/bert-spread  # the same, with the entropy regulariser
     python examples/bert.py --data Salesforce/wikitext:wikitext-103-raw-v1 --steps 50000 --lr 2e-4 \\
         --layers 12 --width 768 --heads 12 --vocab-size 32768 --block-size 128 --dropout 0.1 --mask-rate 0.15 \\
         --devices 8 --precision bf16-mixed --workers 2 --monitor-every 500  # base size
@@ -111,7 +111,7 @@ def make_data(args: argparse.Namespace) -> tuple:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = parser.parse_args(argv)
+    args = recipe.parse(parser, argv)
     L.seed_everything(args.seed, workers=True)
     tokenizer, train, validation = make_data(args)
     module = make_module(args, len(tokenizer))

@@ -13,10 +13,12 @@ from pydoc_data.topics import topics
 
 import torch
 from datasets import Dataset, load_dataset
+from datasets.exceptions import DatasetGenerationError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
+FORMATS = {".txt": "text", ".csv": "csv", ".jsonl": "json", ".parquet": "parquet"}
 MAX_VALIDATION_TEXTS = 2_000
 MAX_TOKENIZER_TEXTS = 200_000
 
@@ -43,18 +45,24 @@ def load_text(data: str | None, column: str = "text") -> tuple[Dataset, Dataset]
     """Training and validation text from a file, a Hub dataset (`name` or `name:config`) or Python's documentation."""
     if data is None:
         texts = Dataset.from_dict({"text": python_documentation()})
-    elif Path(data).is_file():
-        texts = Dataset.from_text(data)
-    elif data.endswith(".txt"):
-        raise SystemExit(f"--data: there is no file {data}")
     else:
-        name, _, config = data.partition(":")
-        texts = load_dataset(name, config or None, split="train")
+        path, (name, _, config) = Path(data), data.partition(":")
+        try:
+            if path.is_file() or path.suffix.lower() in FORMATS:
+                texts = load_dataset(FORMATS.get(path.suffix.lower(), "text"), data_files=data, split="train")
+            else:
+                texts = load_dataset(name, config or None, split="train")
+        except (OSError, ValueError, DatasetGenerationError) as error:
+            raise SystemExit(
+                f"--data: {data} is no file of UTF-8 text, nor a dataset: {error.__cause__ or error}"
+            ) from None
         if column not in texts.column_names:
             raise SystemExit(f"{data} has no column {column!r}: set --text-column to one of {texts.column_names}")
         texts = texts.select_columns(column)
         if column != "text":
             texts = texts.rename_column(column, "text")
+        if texts.data["text"].null_count:  # empty cells
+            texts = texts.filter(lambda row: row["text"] is not None)
     if len(texts) < 20:
         raise SystemExit(f"{data} has {len(texts)} lines: at least 20 are needed, as one in 20 is held out")
     cut = len(texts) - min(len(texts) // 20, MAX_VALIDATION_TEXTS)

@@ -26,8 +26,8 @@ def make_parser(description: str, **defaults: object) -> argparse.ArgumentParser
         default = defaults.get(name.replace("-", "_"), default)
         parser.add_argument(f"--{name}", type=kind, default=default, help=text + " (%(default)s)" * bool(default))
 
-    flag("data", str, None, "a text file, or a Hub dataset as NAME or NAME:CONFIG (Python's own documentation)")
-    flag("text-column", str, "text", "the column of a Hub dataset that holds its text")
+    flag("data", str, None, "a text, CSV, JSONL or Parquet file, or a Hub dataset as NAME[:CONFIG] (Python's docs)")
+    flag("text-column", str, "text", "the column of a table or dataset that holds its text")
     flag("out", Path, "runs", "the folder for TensorBoard logs, checkpoints and the tokenizer")
     flag("steps", int, 2000, "optimiser steps")
     flag("seed", int, 0, "seeds the weights and the order of the batches")
@@ -45,6 +45,19 @@ def make_parser(description: str, **defaults: object) -> argparse.ArgumentParser
     flag("monitor-every", int, 200, "steps between measurements of the structure")
     flag("regularize", float, 0.0, "weight of the entropy regulariser: above 0 spreads, below 0 compresses (off)")
     return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    for name in ("steps", "layers", "width", "heads", "block_size", "batch_size", "devices", "monitor_every"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if args.width % args.heads:
+        parser.error(f"--heads {args.heads} does not divide --width {args.width}")
+    for name in ("dropout", "mask_rate"):
+        if not 0 <= getattr(args, name, 0) < 1:
+            parser.error(f"--{name.replace('_', '-')} is a share between 0 and 1, such as 0.15")
+    return args
 
 
 def adamw(model: torch.nn.Module, lr: float, steps: int) -> dict:

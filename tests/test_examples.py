@@ -83,6 +83,21 @@ def test_dataset_column_is_chosen_by_name(corpus, tmp_path, monkeypatch):
         corpus.load_text(str(folder))
 
 
+def test_a_table_gives_its_column_and_not_its_lines(corpus, tmp_path):
+    (path := tmp_path / "chat.CSV").write_text("id,message\n0,\n" + "1,hello\n" * 40)
+    assert set(corpus.load_text(str(path), "message")[0]["text"]) == {"hello"}
+    path.write_bytes("text\ncafé\n".encode("cp1252"))
+    with pytest.raises(SystemExit, match="UTF-8"):
+        corpus.load_text(str(path))
+
+
+@pytest.mark.parametrize("flag", ["--steps=0", "--heads=3", "--mask-rate=15"])
+def test_impossible_flags_are_named(flag, capsys):
+    with pytest.raises(SystemExit):
+        importlib.import_module("bert").main([flag])
+    assert f"error: {flag.partition('=')[0]}" in capsys.readouterr().err
+
+
 def test_missing_or_short_text_is_named(corpus, tmp_path):
     path = tmp_path / "short.txt"
     with pytest.raises(SystemExit, match="no file"):
