@@ -82,6 +82,7 @@ def analyze(
     """Measure models on one text, and compare them in tables and figures."""
     scale = _checked_scale(scale)
 
+    from ..functional.labels import ngram_order
     from .corpora import read_corpus
     from .study import Study
 
@@ -91,6 +92,10 @@ def analyze(
     if labels is None:
         labels = _NGRAMS + (",pos" if corpus.tag_names else "")
     names = list(dict.fromkeys(labels.replace(",", " ").split()))
+    if unknown := [name for name in names if name != "pos" and not ngram_order(name)]:
+        raise UserError(
+            f"--labels has no set {unknown[0]!r}. Use token, bigram, trigram, 4gram, next_token, ... or pos."
+        )
     if "pos" in names and not corpus.tag_names:
         raise UserError(f"The label set pos needs a CoNLL-U file with part-of-speech tags, and {data} has none.")
     settings = Settings(

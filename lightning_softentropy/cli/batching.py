@@ -39,6 +39,17 @@ def make_batches(
     return batches
 
 
+def for_decoder(batch: dict[str, Tensor], start_id: int) -> dict[str, Tensor]:
+    """Have the decoder reproduce the encoder's text: it reads the start token, and then all but the last token."""
+    mask = batch["attention_mask"]
+
+    def shifted(values: Tensor, first: int) -> Tensor:
+        return torch.nn.functional.pad(values[:, :-1], (1, 0), value=first)
+
+    tags = {"pos": shifted(batch["pos"], NO_LABEL)} if "pos" in batch else {}
+    return batch | tags | {"decoder_input_ids": shifted(batch["input_ids"], start_id), "decoder_attention_mask": mask}
+
+
 def _sequences(corpus: Corpus, tokenizer: Any, max_length: int) -> Iterator[np.ndarray]:
     """Arrays with a row of token ids and, for a tagged corpus, a row of tags."""
     if corpus.tags and not tokenizer.is_fast:

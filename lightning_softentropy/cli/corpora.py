@@ -17,7 +17,7 @@ NO_LABEL = -100
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 _TEXT_COLUMNS = ("text", "sentence", "content")
-_FILE_SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".conllu"}
+_FILE_SUFFIXES = {".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".conllu", ".conll"}
 _HUB_TEXTS = 10_000
 
 
@@ -53,7 +53,7 @@ def read_corpus(
     wanted = _TEXT_COLUMNS if column is None else (column,)
     is_file = path.exists() and not path.is_dir()
     items: Iterable[tuple[str, list[int]]]
-    if is_file and suffix == ".conllu":
+    if is_file and suffix in (".conllu", ".conll"):
         items = _conllu_sentences(path, corpus.tag_names)
     elif is_file:
         items = _cleaned(_file_texts(path, wanted), data)
@@ -102,7 +102,7 @@ def _cleaned(values: Iterable[object], source: str) -> Iterator[tuple[str, list[
 def _file_texts(path: Path, wanted: Sequence[str]) -> Iterable[object]:
     match path.suffix.lower():
         case ".csv" | ".tsv":
-            _, column, rows = read_rows(path, wanted, "--text-column")
+            _, column, rows = read_rows(path, wanted, "--text-column", free_text=True)
             return (cells[column] for _, cells in rows)
         case ".jsonl" | ".ndjson" | ".json":
             return _field(_json_records(path), wanted, path)
@@ -157,7 +157,12 @@ def _dataset_texts(name: str, config: str | None, split: str, wanted: Sequence[s
     import datasets
 
     try:
-        yield from _field(datasets.load_dataset(name, config, split=split, streaming=True), wanted, name)
+        if any(Path(name, file).is_file() for file in ("state.json", "dataset_dict.json")):  # from save_to_disk
+            records = datasets.load_from_disk(name)
+            records = records[split] if isinstance(records, dict) else records
+        else:
+            records = datasets.load_dataset(name, config, split=split, streaming=True)
+        yield from _field(records, wanted, name)
     except UserError:
         raise
     except Exception as error:  # datasets, the Hub client and its HTTP library each raise their own

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -34,7 +34,8 @@ def correlate(
 
     from ..reporting.statistics import correlations, with_level_sums
     from ..reporting.studies import save_figure, scores_figure
-    from .tables import read_numbers, write_csv
+    from .scores import read_numbers
+    from .tables import write_csv
 
     summary = summary / "summary.csv" if summary.is_dir() else summary
     out = out or summary.parent / "correlations"
@@ -45,10 +46,13 @@ def correlate(
     tested = table.dropna(subset="p")
     if tested.empty:
         raise UserError(f"Nothing to correlate: no measure and task both vary over {_FEWEST_MODELS} or more models.")
-    write_csv(table, out / "correlations.csv")
-    for stale in out.glob("scatter-*.png"):
-        stale.unlink()
-    for number, task in enumerate(tasks, start=1):
+    if (file := out / "correlations.csv").exists():
+        if not file.read_bytes().replace(b'"', b"").startswith(b"task,measure,"):
+            raise UserError(f"{file} was not written by this command, and would be overwritten. Use another --out.")
+        for stale in _scatter_files(out, pd.read_csv(file, dtype=str, keep_default_na=False)["task"].unique()):
+            stale.unlink(missing_ok=True)
+    write_csv(table, file)
+    for task, picture in zip(tasks, _scatter_files(out, tasks), strict=True):
         rows = tested[tested["task"] == task].sort_values("p", kind="stable")
         if rows.empty:
             warn(f"{task!r} is constant, or has under {_FEWEST_MODELS} scores, so it has no correlations.")
@@ -63,15 +67,19 @@ def correlate(
         plotted = pd.concat([rows[in_paper].sort_index(), rows[~in_paper]])
         repeats = measures[plotted["measure"]].T.round(9).duplicated()  # share/token is disentanglement/token
         plotted = plotted[~repeats.to_numpy()].head(_PLOTTED_PER_TASK)
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", task)[:60].strip("-")
-        save_figure(scores_figure(measures, tasks[task], plotted), out / f"scatter-{number}-{stem}.png")
+        save_figure(scores_figure(measures, tasks[task], plotted), picture)
     show(
         f"\n{(tested['p'] < 0.05).sum()} of {len(tested)} tests have p < 0.05, "
         f"and {(tested['p_holm'] < 0.05).sum()} after Holm's correction for all {len(tested)}."
     )
     if not measure:
         note("Choosing measures beforehand, with --measure, makes the correction less severe.")
-    note(f"Wrote {out / 'correlations.csv'}, with the scatter plots beside it.")
+    note(f"Wrote {file}, with the scatter plots beside it.")
+
+
+def _scatter_files(out: Path, tasks: Iterable[str]) -> list[Path]:
+    stems = [re.sub(r"[\W_]+", "-", task).strip("-")[:50] for task in tasks]
+    return [out / f"scatter-{number}-{stem}.png" for number, stem in enumerate(stems, start=1)]
 
 
 def _matched(

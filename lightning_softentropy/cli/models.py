@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .corpora import HUB_NAME
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "tokenizer.model")
 _MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".txt", ".model"}
+_TOKENIZER_PART = re.compile(r"token|vocab|merges|\.model$")
 _PICKLE_REFUSED = "holds pickled objects, which could run code, or is damaged. If you trust it, pass --allow-pickle."
 
 
@@ -29,10 +31,14 @@ class Source:
     revision: str | None = None
     step: int | None = None
 
-    def fingerprint(self) -> str:
-        """Changes when a local model's files do. A Hub model is known by its name alone."""
+    def fingerprint(self, tokenizer: str | None = None) -> str:
+        """Changes when the local files of the model or its tokenizer do. What is on the Hub is known by its name."""
         path = Path(self.location)
         files = [file for file in path.iterdir() if file.suffix in _MODEL_SUFFIXES] if path.is_dir() else [path]
+        with suppress(UserError):  # loading reports a missing tokenizer
+            if tokenizer or path.exists():
+                folder = Path(tokenizer) if tokenizer else _tokenizer_folder(self)
+                files += [file for file in folder.glob("*") if _TOKENIZER_PART.search(file.name)]
         stats = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
         return hashlib.sha256(json.dumps(stats).encode()).hexdigest()[:16]
 
@@ -50,22 +56,35 @@ def find_models(name: str, *, allow_pickle: bool = False) -> list[Source]:
     if path.is_file():
         return [Source(name, name, str(path.parent), step=_read_checkpoint(path, allow_pickle).get("global_step"))]
 
-    folders = [folder for folder in path.glob("checkpoint-*") if (folder / "config.json").is_file()]
+    folders = [config.parent for config in path.rglob("checkpoint-*/config.json")]
     if (path / "config.json").is_file():
         if folders:
             note(f"{name} is read as one model. For its checkpoints, give {path / 'checkpoint-*'}.")
         step = _step_in(path.name)
         return [Source(name, name, name if step is None else str(path.parent), step=step)]
-    files = sorted(path.rglob("*.ckpt"), key=lambda file: (file.name.startswith("last"), file))
-    found: dict[object, Source] = {}
-    for item in folders + files:
-        [source] = find_models(os.path.join(name, item.relative_to(path)), allow_pickle=allow_pickle)
-        # last.ckpt usually repeats a numbered checkpoint.
-        found.setdefault(item if source.step is None else (source.run, source.step), source)
-    if not found:
+    sources: list[Source] = []
+    for item in folders + sorted(path.rglob("*.ckpt"), key=lambda file: (file.name.startswith("last"), file)):
+        location = os.path.join(name, item.relative_to(path))
+        try:
+            [source] = find_models(location, allow_pickle=allow_pickle)
+        except UserError:  # loading reports it again, in its turn, and the run's other checkpoints are measured
+            source = Source(location, location, str(item.parent))
+        if not (item.name.startswith("last") and any(_same(source, other, allow_pickle) for other in sources)):
+            sources.append(source)
+    if not sources:
         raise UserError(f"{name} holds no model: no config.json, *.ckpt file or checkpoint-N folder.")
-    sources = sorted(found.values(), key=lambda source: (source.run, source.step or 0))
+    sources.sort(key=lambda source: (source.run, source.step or 0, source.name))
     return sources if len(sources) > 1 else [replace(sources[0], name=name)]
+
+
+def _same(one: Source, other: Source, allow_pickle: bool) -> bool:
+    """Whether two files hold one checkpoint, as last.ckpt and a numbered one usually do."""
+    if one.step is None or (one.run, one.step) != (other.run, other.step) or Path(other.location).is_dir():
+        return False
+    first, second = (_read_checkpoint(Path(source.location), allow_pickle)["state_dict"] for source in (one, other))
+    return first.keys() == second.keys() and all(
+        torch.equal(value, second[key]) for key, value in first.items() if isinstance(value, torch.Tensor)
+    )
 
 
 def _step_in(name: str) -> int | None:
@@ -81,7 +100,7 @@ def _read_checkpoint(path: Path, allow_pickle: bool) -> dict[str, Any]:
         raise UserError(f"{path} {_PICKLE_REFUSED}") from None
     except (RuntimeError, EOFError, OSError, ImportError, AttributeError) as error:
         raise UserError(
-            f"{path} cannot be read as a Lightning checkpoint (for a transformers model, give its folder): "
+            f"{path} is damaged, or is no Lightning checkpoint (for a transformers model, give its folder): "
             f"{first_line(error)}"
         ) from None
     config = checkpoint.get("hyper_parameters", {}).get("config") if isinstance(checkpoint, dict) else None
@@ -130,6 +149,15 @@ def load_model(
     if missing := sorted(key for key in info["missing_keys"] if "pooler" not in key):
         raise UserError(f"{source.name} lacks {len(missing)} weights that its config needs, such as {missing[0]}.")
     return model.eval()
+
+
+def context_length(model: Any, tokenizer: Any) -> int:
+    """The most tokens that a sequence may hold."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions start after this index
+        positions -= padding + 1
+    return min(positions, tokenizer.model_max_length) if positions > 0 else tokenizer.model_max_length
 
 
 def load_tokenizer(source: Source, name: str | None = None, *, trust_remote_code: bool = False) -> Any:

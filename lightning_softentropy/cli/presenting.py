@@ -8,10 +8,11 @@ import pandas as pd
 
 from ..reporting.figures import information_plane, layer_profiles
 from ..reporting.studies import save_figure, scaling_figure
-from .console import note, show, show_table
+from .console import note, quoted, show, show_table, warn
 from .results import Result, model_table
 
 _AXES = {"size": "parameters", "depth": "depth", "width": "width", "step": "step"}
+_FEWEST_POSITIONS = 4096  # below this, too few n-grams repeat
 _MOST_PROFILES = 10  # as many as have colours of their own
 
 
@@ -29,6 +30,10 @@ def show_summary(results: Sequence[Result]) -> None:
                     columns[measure, name] = summary[key]
         show(f"\n{title} (adjusted; summary.csv has the plug-in values too)")
         show_table(pd.DataFrame(columns))
+    if broken := list(summary.index[summary["entropy"].isna()]):
+        warn(f"the hidden states of {quoted(broken)} are not finite: the weights have diverged, or --dtype overflows.")
+    if (fewest := min(result.report.num_positions for result in results)) < _FEWEST_POSITIONS:
+        warn(f"on only {fewest:,} positions the values are noisy. Give 16,000 tokens or more.")
 
 
 def draw_figures(results: Sequence[Result], folder: Path) -> None:

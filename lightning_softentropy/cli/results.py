@@ -17,6 +17,7 @@ from .console import UserError
 from .tables import write_csv, write_text
 
 FORMAT_VERSION = 1
+_TABLES = ("summary", "stderr", "layers", "layers_stderr", "labels", "models")
 _MODEL_FACTS = ("model", "family", "run", "step", "parameters", "depth", "width", "max_length")
 _LABELS_AT_EACH_END = 20
 
@@ -49,13 +50,22 @@ class ResultFolder:
         self._header: dict[str, Any] = {"format_version": FORMAT_VERSION, "data": data, "settings": dict(settings)}
         if path.exists() and not path.is_dir():
             raise UserError(f"--out {path} is a file. Give a folder.")
+        outputs = [
+            *(path / f"{name}.csv" for name in _TABLES),
+            *path.glob("models/*.json"),
+            *path.glob("figures/*.png"),
+        ]
         if (path / "settings.json").exists():
-            self._check_settings(_read_json(path / "settings.json"))
-        elif (path / "summary.csv").exists() or self.num_saved():
-            raise UserError(f"{path} holds results but no settings.json to say how they were made. Use another --out.")
+            self._check_settings()
+        elif taken := [file for file in outputs if file.exists()]:
+            raise UserError(
+                f"{path} holds {taken[0].relative_to(path)}, which results could overwrite, and no settings.json to "
+                "say that it is one of them. Use another --out."
+            )
         path.mkdir(parents=True, exist_ok=True)
 
-    def _check_settings(self, saved: Mapping[str, Any]) -> None:
+    def _check_settings(self) -> None:
+        saved = _read_json(self.path / "settings.json")
         old, changes = saved.get("settings", {}), []
         for key, value in self._header["settings"].items():
             if old.get(key) == value:
@@ -77,6 +87,7 @@ class ResultFolder:
         file = self._file(model)
         if not file.exists():
             return None
+        self._check_settings()
         saved = _read_json(file)
         try:
             del saved["format_version"]
@@ -86,22 +97,26 @@ class ResultFolder:
             raise UserError(f"{file} is damaged. Delete it to measure {model} again.") from None
 
     def save(self, result: Result) -> None:
-        write_text(json.dumps(self._header, indent=2) + "\n", self.path / "settings.json")
+        try:  # another job may have claimed the folder since it was opened
+            with (self.path / "settings.json").open("x", encoding="utf-8") as file:
+                file.write(json.dumps(self._header, indent=2) + "\n")
+        except FileExistsError:
+            self._check_settings()
         saved = {"format_version": FORMAT_VERSION, **asdict(result)}
         saved = _replace(saved, lambda value: isinstance(value, float) and math.isnan(value), None)  # JSON has no NaN
         write_text(json.dumps(saved) + "\n", self._file(result.model))
 
     def write_tables(self, results: Sequence[Result]) -> None:
-        tables = {
-            "summary": [{"model": result.model, **result.report.summary} for result in results],
-            "stderr": [{"model": result.model, **result.report.stderr} for result in results],
-            "layers": [row for result in results for row in _layer_rows(result, result.report.layers)],
-            "layers_stderr": [row for result in results for row in _layer_rows(result, result.report.layer_stderr)],
-            "labels": [{"model": result.model, **row} for result in results for row in result.extreme_labels],
-        }
-        for name, rows in tables.items():
-            write_csv(pd.DataFrame(rows or {"model": []}), self.path / f"{name}.csv")
-        write_csv(model_table(results).reset_index(), self.path / "models.csv")
+        tables: list[Any] = [
+            [{"model": result.model, **result.report.summary} for result in results],
+            [{"model": result.model, **result.report.stderr} for result in results],
+            [row for result in results for row in _layer_rows(result, result.report.layers)],
+            [row for result in results for row in _layer_rows(result, result.report.layer_stderr)],
+            [{"model": result.model, **row} for result in results for row in result.extreme_labels] or {"model": []},
+            model_table(results).reset_index(),
+        ]
+        for name, rows in zip(_TABLES, tables, strict=True):
+            write_csv(pd.DataFrame(rows), self.path / f"{name}.csv")
 
     def _file(self, model: str) -> Path:
         """A readable name, and a hash to keep apart the models whose names differ only in punctuation or case."""

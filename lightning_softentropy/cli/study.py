@@ -13,10 +13,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from .. import analyze
 from .analyze import Settings
-from .batching import make_batches
+from .batching import for_decoder, make_batches
 from .console import UserError, first_line, is_first_process, note, report_error
 from .corpora import Corpus
-from .models import Source, find_models, load_model, load_tokenizer
+from .models import Source, context_length, find_models, load_model, load_tokenizer
 from .presenting import draw_figures, show_summary
 from .results import Result, ResultFolder, extreme_labels
 
@@ -49,23 +49,30 @@ class Study:
             except UserError as error:
                 fail(error)
 
-        results = []
-        for number, source in enumerate(sources.values(), start=1):
-            heading = f"[{number}/{len(sources)}] {source.name}"
-            saved = folder.load(source.name)
-            if saved is not None and saved.fingerprint == source.fingerprint():
+        # Saved results are gathered first, so that the tables of an interrupted rerun lose none of them.
+        saved = {name: folder.load(name) for name in sources}
+        done = {
+            name: result
+            if result and result.fingerprint == sources[name].fingerprint(self.settings.tokenizer)
+            else None
+            for name, result in saved.items()
+        }
+        fabric.barrier()  # no process may see a result that the first saves later
+        for number, (name, source) in enumerate(sources.items(), start=1):
+            heading = f"[{number}/{len(sources)}] {name}"
+            if done[name]:
                 note(f"{heading}: already measured")
-                results.append(saved)
                 continue
-            note(heading if saved is None else f"{heading}: its files have changed, so it is measured again")
+            note(f"{heading}: its files have changed, so it is measured again" if saved[name] else heading)
             try:
-                results.append(self._measure(source, fabric))
+                done[name] = result = self._measure(source, fabric)
             except UserError as error:
                 fail(error)
                 continue
             if fabric.is_global_zero:
-                folder.save(results[-1])
-                folder.write_tables(results)
+                folder.save(result)
+                folder.write_tables(list(filter(None, done.values())))
+        results = list(filter(None, done.values()))
 
         # Fabric kills the first process when another one fails, so only the first reports failure.
         if not fabric.is_global_zero:
@@ -82,14 +89,13 @@ class Study:
             raise typer.Exit(1)
 
     def _measure(self, source: Source, fabric: Fabric) -> Result:
-        settings, fingerprint = self.settings, source.fingerprint()
+        settings, fingerprint = self.settings, source.fingerprint(self.settings.tokenizer)
         model = load_model(
             source, dtype=settings.dtype, allow_pickle=self.allow_pickle, trust_remote_code=self.trust_remote_code
         )
         tokenizer = load_tokenizer(source, settings.tokenizer, trust_remote_code=self.trust_remote_code)
         config = model.config.get_text_config()
-        limits = (getattr(config, "max_position_embeddings", None), tokenizer.model_max_length)
-        max_length = min([settings.max_length, *(limit for limit in limits if limit and limit > 0)])
+        max_length = min(settings.max_length, context_length(model, tokenizer))
         if max_length < settings.max_length:
             note(f"  Sequences are cut at this model's context, {max_length} tokens.")
         batches = make_batches(
@@ -100,6 +106,10 @@ class Study:
             num_tokens=settings.num_tokens,
         )
         self._check_fit(source, config, batches)
+        if settings.decoder:
+            if not model.config.is_encoder_decoder or getattr(model.config, "decoder_start_token_id", None) is None:
+                raise UserError(f"--decoder needs an encoder-decoder model with a start token, unlike {source.name}.")
+            batches = [for_decoder(batch, model.config.decoder_start_token_id) for batch in batches]
         try:
             report = analyze(
                 model.to(fabric.device),
@@ -120,6 +130,10 @@ class Study:
             )
         except ValueError as error:
             raise UserError(f"{source.name}: {error}") from None
+        except (RuntimeError, IndexError) as error:
+            raise UserError(
+                f"{source.name} failed on a batch (try a lower --max-length or --batch-tokens): {first_line(error)}"
+            ) from None
         return Result(
             model=source.name,
             fingerprint=fingerprint,

@@ -60,7 +60,7 @@ class Measurement:
             if not block.num_positions:
                 raise ValueError(
                     f"The label set {name!r} labels no position of the probe: its labels are all -100, or the "
-                    "sequences are shorter than the longest n-gram. Give other data, or leave the set out."
+                    "sequences are too short for the n-grams of all sets together. Give longer ones, or leave sets out."
                 )
         row_bytes = [sum(view.row_bytes for view in views) for views in self.views]
         fixed_bytes = [8 * width * (width + 1) * settings.geometry for width in runner.widths]

@@ -122,7 +122,7 @@ def information_plane(reports: Mapping[str, Report]) -> Figure:
     keys = next(iter(reports.values())).summary
     orders = paired_orders(key.removeprefix("information/") for key in keys if key.startswith("information/"))
     tracks = {name: report.table().to_dict("list").__getitem__ for name, report in reports.items()}
-    return _planes(orders, tracks, "From the first layer (ring) to the last")
+    return _planes(orders, tracks, "Adjusted values, from the first layer (ring) to the last")
 
 
 def layer_profiles(reports: Mapping[str, Report]) -> Figure:
@@ -131,7 +131,7 @@ def layer_profiles(reports: Mapping[str, Report]) -> Figure:
     keys = ["entropy", *(key for key in first.summary if key.startswith("share/") and "/next_" not in key)]
     columns = min(len(keys), 3)
     rows = -(-len(keys) // columns)
-    figure = Figure(figsize=(3.7 * columns, 2.9 * rows + 0.5), dpi=100, layout="constrained")
+    figure = Figure(figsize=(3.7 * columns, 2.9 * rows + 0.8), dpi=100, layout="constrained")
     for index, key in enumerate(keys):
         axes = figure.add_subplot(rows, columns, index + 1, title=literal(key), xlabel="layer")
         for name, report in reports.items():
@@ -142,6 +142,7 @@ def layer_profiles(reports: Mapping[str, Report]) -> Figure:
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, 0), max(high, 0.05))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.suptitle("Adjusted values of whole layers, with standard errors", fontsize=11)
     _legend(figure, reports)
     return figure
 

@@ -43,6 +43,9 @@ def curves_figure(curves: pd.DataFrame, trends: pd.DataFrame, *, plugin: bool = 
             ax.fill_between(curve["step"], curve["low"], curve["high"], color=color, alpha=0.2, linewidth=0)
             if key == f"{prefix}disentanglement/token":
                 ax.plot(trends.at[key, "peak_step"], trends.at[key, "peak"], "v", color=color, zorder=3)
+        means = curves.loc[curves["key"].isin(lines), "mean"]
+        low, high = ax.get_ylim()  # the bands of two runs can be many times the whole range
+        ax.set_ylim(max(low, min(means.min(), 0) - 0.05), min(high, max(means.max(), 1) + 0.05))
         if logarithmic:
             _step_axis(ax)
         ax.set(xlabel="step", xlim=(curves["step"].min(), curves["step"].max()))
@@ -86,7 +89,7 @@ def scaling_figure(
         keys = [Line2D([], [], color="gray", marker=marker) for marker in markers.values()]
         names = [literal(name) for name in markers]
         figure.legend(keys, names, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"{_form(plugin)} values; bars are standard errors over draws of the points")
+    figure.suptitle(f"{_form(plugin)} values; bars are standard errors over sets of points; {_RHO} is over all models")
     return figure
 
 

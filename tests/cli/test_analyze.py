@@ -4,17 +4,20 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import DEFAULT, Mock
 
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 from lightning_softentropy import StructureMonitor, analyze
 from lightning_softentropy.cli import study
 from lightning_softentropy.cli.batching import make_batches
 from lightning_softentropy.cli.corpora import read_corpus
 from tests import zoo
-from tests.reference import assert_values
+from tests.cli.test_models import save_checkpoint
+from tests.reference import assert_values, plugin_only
 
 VERSION_1 = Path(__file__).parent / "results_v1"
 
@@ -91,12 +94,80 @@ def test_other_settings_or_text_neither_reuse_nor_overwrite(measure, save_gpt, t
     assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
 
 
-def test_a_folder_of_other_results_is_left_alone(measure, save_gpt):
+@pytest.mark.parametrize("name", ["summary.csv", "labels.csv", "models.csv", "figures/size.png"])
+def test_a_folder_of_other_files_is_left_alone(measure, save_gpt, name):
     save_gpt("a")
-    Path("out").mkdir()
-    Path("out/summary.csv").write_text("mine")
-    assert "no settings.json" in measure("a").error
-    assert Path("out/summary.csv").read_text() == "mine"
+    Path("out/figures").mkdir(parents=True)
+    Path("out", name).write_text("mine")
+    assert name in measure("a").error
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_a_job_with_other_settings_cannot_share_a_new_folder(measure, save_gpt, monkeypatch):
+    save_gpt("a")
+    save_gpt("b")
+
+    def overtaken(*args, **kwargs):
+        monkeypatch.setattr(study, "analyze", analyze)
+        assert measure("b").code == 0
+        return analyze(*args, **kwargs)
+
+    monkeypatch.setattr(study, "analyze", overtaken)
+    assert "--num-points was 50 and is now 10" in measure("a", "--num-points", 10).error
+    assert list(summary().index) == ["b"]
+
+
+def test_an_interrupted_rerun_keeps_the_finished_rows(measure, save_gpt, monkeypatch):
+    for name in "abc":
+        save_gpt(name)
+    measure("c")
+    monkeypatch.setattr(study, "analyze", Mock(wraps=analyze, side_effect=[DEFAULT, KeyboardInterrupt]))
+    assert measure("a", "b", "c").code != 0
+    assert list(summary().index) == ["a", "c"]
+
+
+@pytest.mark.parametrize("options", [[], ["--tokenizer", "run/tokenizer"]])
+def test_a_changed_tokenizer_is_measured_again(measure, make_gpt, make_tokenizer, options):
+    save_checkpoint("run/a.ckpt", make_gpt())
+    make_tokenizer().save_pretrained("run/tokenizer")
+    measure("run", *options)
+    assert "already measured" in measure("run", *options).err
+    make_tokenizer(specials=True).save_pretrained("run/tokenizer")
+    assert "files have changed" in measure("run", *options).err
+
+
+def test_damaged_and_diverged_checkpoints_are_named_and_the_rest_measured(measure, make_gpt, make_tokenizer):
+    save_checkpoint("run/good.ckpt", model := make_gpt(), 1)
+    model.transformer.wte.weight.data.fill_(torch.nan)
+    save_checkpoint("run/nan.ckpt", model, 2)
+    Path("run/cut.ckpt").write_bytes(Path("run/good.ckpt").read_bytes()[:5000])
+    make_tokenizer().save_pretrained("run")
+    outcome = measure("run")
+    assert "run/cut.ckpt is damaged" in outcome.error
+    assert "'run/nan.ckpt' are not finite" in outcome.err and "the values are noisy" in outcome.err
+    assert summary()["entropy"].isna().to_dict() == {"run/good.ckpt": False, "run/nan.ckpt": True}
+
+
+def test_robertas_context_is_shorter_than_its_table_of_positions(measure, make_tokenizer):
+    zoo.tiny("roberta", transformers.AutoModel, max_position_embeddings=10).save_pretrained("a")
+    make_tokenizer().save_pretrained("a")
+    assert "context, 9 tokens" in measure("a").err
+    assert summary().at["a", "entropy"] > 0
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_the_decoder_reproduces_the_text(measure, make_tokenizer, save_gpt, text, kind):
+    model = zoo.tiny(kind, transformers.AutoModelForSeq2SeqLM)
+    model.save_pretrained("a")
+    make_tokenizer().save_pretrained("a")
+    save_gpt("gpt")
+    assert "--decoder needs an encoder-decoder" in measure("a", "gpt", "--decoder", "--labels", "token").error
+
+    batch = make_tokenizer()(text.read_text().splitlines(), padding=True, return_tensors="pt")
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    wanted = analyze(model, [batch], labels=["token"], decoder=True).summary
+    assert_values(summary().loc["a"], plugin_only(wanted))
 
 
 def test_changed_weights_are_measured_again(measure, save_gpt):
@@ -119,7 +190,7 @@ def test_an_unknown_model_fails_and_the_others_are_kept(measure, save_gpt, bad):
     ("options", "message"),
     [
         (["--subspace-dim", 24], "--subspace-dim 24 does not divide"),
-        (["--labels", "token,colour"], "colour"),
+        (["--labels", "token,colour"], "--labels has no set 'colour'"),
         (["--labels", "pos"], "CoNLL-U"),
         (["--scale", "warm"], "--scale"),
         (["--data", "missing.txt"], "no such file"),

@@ -30,6 +30,24 @@ def test_files_as_people_save_them_give_the_same_texts(name, content):
     assert read_corpus(name).texts == TEXTS
 
 
+def test_quotes_in_a_tab_separated_file_are_text_unless_they_quote():
+    texts = ['"It began', '"Hello," he said.', 'and ended."', '"Last']
+    Path("bare.tsv").write_text("".join(f"{text}\t1\n" for text in ["sentence", *texts]))
+    assert read_corpus("bare.tsv").texts == texts
+
+    texts += ['two\n"lines"', "a\ttab", "plain", 'three\n"\nlines']
+    for table in ({"text": texts, "label": 1}, {"label": 1, "text": texts}):
+        pd.DataFrame(table).to_csv("quoted.tsv", sep="\t", index=False)
+        assert read_corpus("quoted.tsv").texts == texts
+
+
+def test_a_dataset_saved_to_disk():
+    dataset = datasets.Dataset.from_dict({"text": TEXTS})
+    dataset.save_to_disk("one")
+    datasets.DatasetDict(test=dataset).save_to_disk("splits")
+    assert read_corpus("one").texts == read_corpus("splits", split="test").texts == TEXTS
+
+
 def test_parquet_files_and_streamed_datasets(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
@@ -55,6 +73,9 @@ def test_an_endless_stream_is_read_only_as_far_as_needed(monkeypatch):
     [
         ("a.txt", b"\n \n", "holds no text"),
         ("a.txt", "café".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", b"id,type,message\n0,text,hello\n1,text,there", "no column 'text' on line 1.*'message'"),
+        ("a.conll", b"EU NNP B-NP B-ORG", "ten fields"),
         ("a.csv", b"id,body\n1,a", "no column 'text'; it has 'id', 'body'.*--text-column"),
         ("a.csv", b"id,text\n1,a\n2,b, c", "line 3: 3 fields"),
         ("a.csv", b'id,text\n1,"a\n2,b', "line 2: unexpected end"),

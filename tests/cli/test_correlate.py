@@ -4,7 +4,8 @@ import pandas as pd
 import pytest
 
 from lightning_softentropy.cli.console import UserError
-from lightning_softentropy.cli.tables import read_numbers, write_csv
+from lightning_softentropy.cli.scores import read_numbers
+from lightning_softentropy.cli.tables import write_csv
 
 SCORES = "model,QNLI\na,0.5\nb,0.6\nc,0.7\nd,0.75\ne,0.8\n"
 
@@ -53,6 +54,16 @@ def test_whatever_is_left_out_is_named(correlate, undrawn):
     assert table().loc["variation/token", ["n", "rho"]].tolist() == pytest.approx([3, -1])
 
 
+def test_only_its_own_earlier_files_are_replaced(correlate, undrawn):
+    correlate(SCORES)
+    folder = Path("study/correlations")
+    (folder / "scatter-1-final.png").touch()
+    correlate(SCORES.replace("QNLI", "Précision"))
+    assert {file.stem for file in folder.glob("*.png")} == {"scatter-1-final", "scatter-1-Précision"}
+    (folder / "correlations.csv").write_text("mine")
+    assert "not written by this command" in correlate(SCORES).error
+
+
 def test_unusable_input_gets_one_line(correlate, run):
     assert "2 model(s) are in both files" in correlate("model,QNLI\na,1\nb,2\nx,3").error
     assert "Nothing to correlate" in correlate("model,QNLI\na,1\nb,1\nc,1").error
@@ -64,7 +75,7 @@ def test_unusable_input_gets_one_line(correlate, run):
     [
         "model,QNLI\na,0.5\nb,-1200\n",
         "\ufeffMODEL ;QNLI;\r\na; 0.5;\r\n;;\r\nb;-1.2e3;\r\n",
-        'GLUE results,\n,\n"QNLI","Model"\n"50%","a/"\n\n"\u22121200","b"',
+        'GLUE results,\n,\n"QNLI","Model"\n"50%","a/"\n\n"\u2212120000%","b"',
         "sep=\t\nmodel\tQNLI\ra\t.5\r  \rb\t-1200.0\r",
     ],
 )
@@ -80,6 +91,8 @@ def test_scores_as_people_save_them(content):
         ("model,QNLI\n", "no rows"),
         ("name,QNLI\na,1", "no column 'model'.*--model-column"),
         ("model;QNLI;RTE\na;0,5;1\nb;0,6;2", "line 2, column 'QNLI': '0,5'.*decimal point"),
+        ("model,QNLI\na,91.2%\nb,50", "line 2 has '91.2%' and line 3 has '50'"),
+        ("model;steps\na;950\nb;5.000", "line 3.*may separate thousands"),
         ("model,QNLI\na,0,5", "line 2: 3 fields"),
         ("model,QNLI\na,0.5\nb,#DIV/0!", "line 3.*#DIV/0!"),
         ("model,QNLI\na,0.5\nb,inf", "line 3.*not a finite number"),
@@ -100,3 +113,9 @@ def test_names_that_look_like_formulas_are_escaped_and_read_back():
     write_csv(pd.DataFrame({"model": names, "+x": -1.0}), Path("a.csv"))
     assert Path("a.csv").read_text().splitlines()[:2] == ["model,'+x", "'=1+1,-1.0"]
     assert read_numbers(Path("a.csv")).to_dict() == {"+x": dict.fromkeys(names, -1.0)}
+
+
+@pytest.mark.parametrize("label", ["d\r=1+1", "a;=1", "a\t=1"])
+def test_text_that_could_start_another_cell_is_quoted(label):
+    write_csv(pd.DataFrame({"label": [label], "count": 3}), Path("a.csv"))
+    assert f'"{label}",3'.encode() in Path("a.csv").read_bytes()

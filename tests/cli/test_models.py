@@ -41,6 +41,20 @@ def test_a_lightning_run_gives_its_checkpoints_in_step_order(make_gpt, make_toke
         assert load_tokenizer(source).get_vocab() == make_tokenizer().get_vocab()
 
 
+def test_different_weights_at_one_step_are_all_kept(make_gpt):
+    names = ["last.ckpt", "seed0.ckpt", "seed1.ckpt"]
+    for seed, name in enumerate(names):
+        save_checkpoint(f"seeds/{name}", make_gpt(seed=seed), 20)
+    assert [Path(source.name).name for source in find_models("seeds")] == names
+
+
+def test_checkpoint_folders_are_found_at_any_depth(save_gpt):
+    names = ["runs/a/checkpoint-5", "runs/a/checkpoint-10", "runs/b/checkpoint-5"]
+    for name in names:
+        save_gpt(name)
+    assert [source.name for source in find_models("runs")] == names
+
+
 def test_a_run_with_one_checkpoint_keeps_the_name_as_typed():
     size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     bert = BertForMaskedLM(BertConfig(vocab_size=16, **size)).eval()
@@ -114,7 +128,7 @@ def test_a_model_does_not_borrow_a_neighbours_tokenizer(make_gpt, make_tokenizer
     ("name", "message"),
     [
         ("empty", "holds no model"),
-        ("cut.ckpt", "cannot be read as a Lightning checkpoint"),
+        ("cut.ckpt", "is damaged, or is no Lightning checkpoint"),
         ("bare.ckpt", "does not say which model"),
         ("empty@step1", "only Hub models have revisions"),
     ],

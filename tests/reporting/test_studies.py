@@ -22,3 +22,4 @@ def test_curves_show_a_users_label_set_literally():
     figure = curves_figure(curves, curve_trends(curves))
     figure.draw_without_rendering()  # as mathtext, the name would be a syntax error
     assert figure.axes[0].lines[0].get_ydata() == pytest.approx([0.1, 0.6, 0.2])
+    assert figure.axes[0].get_ylim() == pytest.approx((-0.05, 1.05))  # two runs' band is far wider
