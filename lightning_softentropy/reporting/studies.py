@@ -89,7 +89,9 @@ def scaling_figure(
         keys = [Line2D([], [], color="gray", marker=marker) for marker in markers.values()]
         names = [literal(name) for name in markers]
         figure.legend(keys, names, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"{_form(plugin)} values; bars are standard errors over sets of points; {_RHO} is over all models")
+    figure.suptitle(
+        f"{_form(plugin)} values; bars are standard errors over sets of points; {_RHO} is over all models", wrap=True
+    )
     return figure
 
 
