@@ -26,12 +26,9 @@ def curves(
         note(f"{name}: {len(run)} measurements, steps {run.index[0]} to {run.index[-1]}")
         if run.isna().any(axis=None):
             warn(f"{name} has NaN or missing values from step {run.index[run.isna().any(axis=1)][0]}.")
-    # What depends only on the text, such as coverage, outlasts a model that turns NaN.
-    complete = [set(run.dropna().index) for run in runs.values()]
-    shared = set.intersection(*complete) if complete else set()
-    if len(shared) < 2:
+    if not runs or (means := mean_curves(list(runs.values())))["step"].nunique() < 2:
         raise UserError("A curve needs at least two steps at which every run was measured. Compare runs of one recipe.")
-    means = mean_curves([run.loc[sorted(shared)] for run in runs.values()])
+    shared = set(means["step"])
     if unshared := {step for run in runs.values() for step in run.index} - shared:
         warn(f"{len(unshared)} step(s) that some run lacks are left out of the means, the first being {min(unshared)}.")
     if len(runs) == 1:

@@ -56,12 +56,12 @@ def find_models(name: str, *, allow_pickle: bool = False) -> list[Source]:
     if path.is_file():
         return [Source(name, name, str(path.parent), step=_read_checkpoint(path, allow_pickle).get("global_step"))]
 
-    folders = [config.parent for config in path.rglob("checkpoint-*/config.json")]
     if (path / "config.json").is_file():
-        if folders:
+        if any(path.glob("checkpoint-*/config.json")):
             note(f"{name} is read as one model. For its checkpoints, give {path / 'checkpoint-*'}.")
         step = _step_in(path.name)
         return [Source(name, name, name if step is None else str(path.parent), step=step)]
+    folders = [config.parent for config in path.rglob("checkpoint-*/config.json")]
     sources: list[Source] = []
     for item in folders + sorted(path.rglob("*.ckpt"), key=lambda file: (file.name.startswith("last"), file)):
         location = os.path.join(name, item.relative_to(path))

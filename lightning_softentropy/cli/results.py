@@ -17,7 +17,6 @@ from .console import UserError
 from .tables import write_csv, write_text
 
 FORMAT_VERSION = 1
-_TABLES = ("summary", "stderr", "layers", "layers_stderr", "labels", "models")
 _MODEL_FACTS = ("model", "family", "run", "step", "parameters", "depth", "width", "max_length")
 _LABELS_AT_EACH_END = 20
 
@@ -39,6 +38,17 @@ class Result:
     extreme_labels: list[dict[str, Any]]
 
 
+# The rows that one result adds to each table.
+_TABLES: dict[str, Callable[[Result], list[dict[str, Any]]]] = {
+    "summary.csv": lambda result: [{"model": result.model, **result.report.summary}],
+    "stderr.csv": lambda result: [{"model": result.model, **result.report.stderr}],
+    "layers.csv": lambda result: _layer_rows(result, result.report.layers),
+    "layers_stderr.csv": lambda result: _layer_rows(result, result.report.layer_stderr),
+    "labels.csv": lambda result: [{"model": result.model, **row} for row in result.extreme_labels],
+}
+_MODEL_TABLE = "models.csv"
+
+
 class ResultFolder:
     """Opening a folder checks that whatever it already holds was measured with the same ``settings``.
 
@@ -50,14 +60,10 @@ class ResultFolder:
         self._header: dict[str, Any] = {"format_version": FORMAT_VERSION, "data": data, "settings": dict(settings)}
         if path.exists() and not path.is_dir():
             raise UserError(f"--out {path} is a file. Give a folder.")
-        outputs = [
-            *(path / f"{name}.csv" for name in _TABLES),
-            *path.glob("models/*.json"),
-            *path.glob("figures/*.png"),
-        ]
+        outputs = (*_TABLES, _MODEL_TABLE, "models/*.json", "figures/*.png")
         if (path / "settings.json").exists():
             self._check_settings()
-        elif taken := [file for file in outputs if file.exists()]:
+        elif taken := [file for pattern in outputs for file in path.glob(pattern)]:
             raise UserError(
                 f"{path} holds {taken[0].relative_to(path)}, which results could overwrite, and no settings.json to "
                 "say that it is one of them. Use another --out."
@@ -107,16 +113,10 @@ class ResultFolder:
         write_text(json.dumps(saved) + "\n", self._file(result.model))
 
     def write_tables(self, results: Sequence[Result]) -> None:
-        tables: list[Any] = [
-            [{"model": result.model, **result.report.summary} for result in results],
-            [{"model": result.model, **result.report.stderr} for result in results],
-            [row for result in results for row in _layer_rows(result, result.report.layers)],
-            [row for result in results for row in _layer_rows(result, result.report.layer_stderr)],
-            [{"model": result.model, **row} for result in results for row in result.extreme_labels] or {"model": []},
-            model_table(results).reset_index(),
-        ]
-        for name, rows in zip(_TABLES, tables, strict=True):
-            write_csv(pd.DataFrame(rows), self.path / f"{name}.csv")
+        for name, rows_of in _TABLES.items():
+            rows = [row for result in results for row in rows_of(result)]
+            write_csv(pd.DataFrame(rows or {"model": []}), self.path / name)
+        write_csv(model_table(results).reset_index(), self.path / _MODEL_TABLE)
 
     def _file(self, model: str) -> Path:
         """A readable name, and a hash to keep apart the models whose names differ only in punctuation or case."""

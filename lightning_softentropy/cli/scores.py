@@ -63,22 +63,22 @@ def _parse_column(path: Path, title: str, cells: dict[int, str]) -> list[float] 
                 f"{path}, line {number}, column {title!r}: {cells[number]!r} is not a finite number. "
                 "Write it like 1234.5, with a decimal point and no thousands separator, or leave the cell empty."
             )
-    numbers = {number: cells[number] for number, value in values.items() if value and not math.isnan(value)}
-    _check_one_form(path, title, numbers)
+    _check_one_form(
+        path, title, cells, {number: value for number, value in values.items() if value and not math.isnan(value)}
+    )
     return [value for value in values.values() if value is not None]
 
 
-def _check_one_form(path: Path, title: str, cells: dict[int, str]) -> None:
+def _check_one_form(path: Path, title: str, cells: dict[int, str], nonzero: dict[int, float]) -> None:
     """Refuse a column whose order depends on how it is read."""
-    percent = [number for number, cell in cells.items() if cell.endswith("%")]
-    if percent and (
-        bare := [n for n, cell in cells.items() if not cell.endswith("%") and abs(_parse_number(cell) or 0) > 1]
-    ):
+    percent = [number for number in nonzero if cells[number].endswith("%")]
+    bare = [number for number, value in nonzero.items() if abs(value) > 1 and not cells[number].endswith("%")]
+    if percent and bare:
         raise UserError(
             f"{path}, column {title!r}: line {percent[0]} has {cells[percent[0]]!r} and line {bare[0]} has "
             f"{cells[bare[0]]!r}. Put % on all the numbers, or on none."
         )
-    dotted = [number for number, cell in cells.items() if "." in cell]
+    dotted = [number for number in nonzero if "." in cells[number]]
     hundreds = any(re.fullmatch(r"[-+]?[1-9]\d\d", cell) for cell in cells.values())
     if dotted and hundreds and all(_THOUSANDS.fullmatch(cells[number]) for number in dotted):
         raise UserError(

@@ -64,12 +64,9 @@ def read_rows(
         for separator, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             header = [unescape(cell.strip()) for cell in cells]
             if (column := find_column(header, wanted)) is not None:
-                for above, row in enumerate(_split(earlier, separator) for earlier in top[: number - 1] if free_text):
-                    if sum(map(bool, row)) >= max(sum(map(bool, header)), 2):
-                        raise UserError(
-                            f"{path} has no column {header[column]!r} on line {above + 1}, which has {quoted(row)}. "
-                            f"Name the right one with {option} or, if line {number} is the header, delete those above."
-                        )
+                if free_text:
+                    above = [_split(earlier, separator) for earlier in top[: number - 1]]
+                    _check_no_header_above(path, above, header, column, option)
                 # In a table of one column, a comma is part of the text.
                 separator = separator if len(header) > 1 else _NO_SEPARATOR
                 return header, column, _cells(path, chain(top[number:], lines), separator, len(header), number)
@@ -82,6 +79,15 @@ def read_rows(
 
 def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _check_no_header_above(path: Path, above: list[list[str]], header: list[str], column: int, option: str) -> None:
+    for number, row in enumerate(above, start=1):
+        if sum(map(bool, row)) >= max(sum(map(bool, header)), 2):
+            raise UserError(
+                f"{path} has no column {header[column]!r} on line {number}, which has {quoted(row)}. "
+                f"Name the right one with {option} or, if line {len(above) + 1} is the header, delete those above."
+            )
 
 
 def _with_literal_quotes(lines: Iterable[str], width: int) -> Iterator[str]:

@@ -47,7 +47,7 @@ class Level:
         if (high - low + 1) * len(self.counts) >= 2**63:  # the joint key would overflow, so use the values' ranks
             values, low, high = np.unique(values, return_inverse=True)[1], 0, len(values)
         keys, moved = stable_sort(self.ids * (high - low + 1) + (values - low))
-        counts = np.diff(run_bounds(keys))
+        counts = _run_lengths(keys)
         self.children.append(
             Level(self.order[moved], np.arange(len(counts)).repeat(counts), counts, self, column, sequences)
         )
@@ -86,11 +86,10 @@ def stable_sort(keys: Array) -> tuple[Array, Array]:
     return packed >> bits, packed & ((1 << bits) - 1)
 
 
-def run_bounds(keys: Array) -> Array:
-    """Return where each run of equal keys starts, and lastly where the final one ends."""
+def _run_lengths(keys: Array) -> Array:
     edges = np.ones(len(keys) + 1, dtype=bool)
     edges[1:-1] = keys[1:] != keys[:-1]
-    return edges.nonzero()[0]
+    return np.diff(edges.nonzero()[0])
 
 
 def _permutation(length: int, seed: int) -> Array:

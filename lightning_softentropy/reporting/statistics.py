@@ -87,9 +87,10 @@ def mean_curves(runs: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """The ``mean`` over runs of each ``key`` at each ``step``, and its 95% Student interval, ``low`` to ``high``.
 
     Each run has a row a step and a column a key. Only what all runs measured counts, so that no curve jumps because
-    a run has ended.
+    a run has ended. A step with any NaN is left out whole: coverage, which depends only on the text, never turns NaN.
     """
-    values = pd.concat([run.rename_axis(index="step", columns="key").unstack() for run in runs], axis=1).dropna()
+    finite = [run.dropna().rename_axis(index="step", columns="key").unstack() for run in runs]
+    values = pd.concat(finite, axis=1).dropna()
     mean = values.mean(axis=1)
     margin = values.sem(axis=1) * stats.t.ppf(0.975, len(runs) - 1) if len(runs) > 1 else math.nan
     return pd.DataFrame({"mean": mean, "low": mean - margin, "high": mean + margin, "runs": len(runs)}).reset_index()

@@ -99,7 +99,8 @@ def test_a_folder_of_other_files_is_left_alone(measure, save_gpt, name):
     save_gpt("a")
     Path("out/figures").mkdir(parents=True)
     Path("out", name).write_text("mine")
-    assert name in measure("a").error
+    error = measure("a").error
+    assert name in error and "no settings.json" in error
     assert Path("out", name).read_text() == "mine"
 
 
