@@ -18,7 +18,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
-FORMATS = {".txt": "text", ".csv": "csv", ".jsonl": "json", ".parquet": "parquet"}
+# Unlike load_dataset, these send no request to count a download.
+READERS = {
+    ".txt": Dataset.from_text,
+    ".csv": Dataset.from_csv,
+    ".jsonl": Dataset.from_json,
+    ".parquet": Dataset.from_parquet,
+}
 MAX_VALIDATION_TEXTS = 2_000
 MAX_TOKENIZER_TEXTS = 200_000
 
@@ -48,8 +54,8 @@ def load_text(data: str | None, column: str = "text") -> tuple[Dataset, Dataset]
     else:
         path, (name, _, config) = Path(data), data.partition(":")
         try:
-            if path.is_file() or path.suffix.lower() in FORMATS:
-                texts = load_dataset(FORMATS.get(path.suffix.lower(), "text"), data_files=data, split="train")
+            if path.is_file() or path.suffix.lower() in READERS:
+                texts = READERS.get(path.suffix.lower(), Dataset.from_text)(data)
             else:
                 texts = load_dataset(name, config or None, split="train")
         except (OSError, ValueError, DatasetGenerationError) as error:

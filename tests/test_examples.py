@@ -4,6 +4,7 @@ import importlib
 import math
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import pytest
@@ -81,6 +82,13 @@ def test_dataset_column_is_chosen_by_name(corpus, tmp_path, monkeypatch):
     assert validation[:] == {"text": ["line 38", "line 39"]}
     with pytest.raises(SystemExit, match=r"--text-column.*body"):
         corpus.load_text(str(folder))
+
+
+def test_a_local_file_is_read_without_a_request(corpus, text_file, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets.load, "get_session", session := Mock())
+    assert len(corpus.load_text(str(text_file))[0]) == 190
+    session.assert_not_called()
 
 
 def test_a_table_gives_its_column_and_not_its_lines(corpus, tmp_path):
