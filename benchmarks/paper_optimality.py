@@ -15,9 +15,9 @@ from soft_entropy.accumulator import SoftEntropyAccumulator
 
 from lightning_softentropy import analyze
 from lightning_softentropy import functional as F
-from lightning_softentropy.cli.batching import make_batches
-from lightning_softentropy.cli.corpora import read_corpus
-from lightning_softentropy.cli.models import find_models, load_model, load_tokenizer
+from lightning_softentropy.cli.io.batching import make_batches
+from lightning_softentropy.cli.io.corpora import read_corpus
+from lightning_softentropy.cli.io.models import find_models, load_model, load_tokenizer
 
 Batches = list[dict[str, torch.Tensor]]
 LABELS = ("token", "bigram", "trigram", "next_token", "next_bigram", "next_trigram")

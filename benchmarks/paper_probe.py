@@ -15,9 +15,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lightning_softentropy import analyze
-from lightning_softentropy.cli.batching import make_batches
-from lightning_softentropy.cli.corpora import read_corpus
-from lightning_softentropy.cli.models import find_models, load_model, load_tokenizer
+from lightning_softentropy.cli.io.batching import make_batches
+from lightning_softentropy.cli.io.corpora import read_corpus
+from lightning_softentropy.cli.io.models import find_models, load_model, load_tokenizer
 from lightning_softentropy.reporting.statistics import spearman
 from lightning_softentropy.reporting.studies import save_figure
 

@@ -14,9 +14,9 @@ import pandas as pd
 import torch
 from paper_probe import probe_accuracies
 
-from lightning_softentropy.cli.batching import make_batches
-from lightning_softentropy.cli.corpora import Corpus, read_corpus
-from lightning_softentropy.cli.models import find_models, load_tokenizer
+from lightning_softentropy.cli.io.batching import make_batches
+from lightning_softentropy.cli.io.corpora import Corpus, read_corpus
+from lightning_softentropy.cli.io.models import find_models, load_tokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "examples"))
 

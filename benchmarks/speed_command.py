@@ -15,8 +15,8 @@ from soft_entropy.llm import LLMInferrer
 from timing import duration, in_turn, table
 
 from lightning_softentropy.cli import main, study
-from lightning_softentropy.cli.batching import make_batches
-from lightning_softentropy.cli.corpora import read_corpus
+from lightning_softentropy.cli.io.batching import make_batches
+from lightning_softentropy.cli.io.corpora import read_corpus
 
 MODEL, SENTENCES = "EleutherAI/pythia-70m", 512
 

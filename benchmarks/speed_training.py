@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from lightning_softentropy.probing.host import Host
 from timing import clock, duration, in_turn, megabytes, peak_bytes, table
 from torch.utils.tensorboard import SummaryWriter
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig, LlamaConfig
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
-from lightning_softentropy.probing.host import Host
 from lightning_softentropy.reporting.dashboard import DRAWING_SHARE
 from lightning_softentropy.reporting.loggers import Sink
 

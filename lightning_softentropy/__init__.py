@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import functional
+    from .analysis.analyze import analyze
+    from .analysis.report import Report
     from .callbacks.monitor import StructureMonitor
     from .callbacks.regularizer import EntropyRegularizer
     from .losses import SoftEntropyLoss
-    from .metrics import Disentanglement, InformationStructure, Regularity, SoftEntropy, Variation
-    from .probing.analysis import analyze
-    from .probing.report import Report
+    from .metrics import Disentanglement, FixedTextStructure, InformationStructure, Regularity, SoftEntropy, Variation
 
 __all__ = [
     "Disentanglement",
     "EntropyRegularizer",
+    "FixedTextStructure",
     "InformationStructure",
     "Regularity",
     "Report",
@@ -31,9 +32,14 @@ _HOMES = {
     "StructureMonitor": "callbacks.monitor",
     "EntropyRegularizer": "callbacks.regularizer",
     "SoftEntropyLoss": "losses",
-    "analyze": "probing.analysis",
-    "Report": "probing.report",
-    **dict.fromkeys(["Disentanglement", "InformationStructure", "Regularity", "SoftEntropy", "Variation"], "metrics"),
+    "analyze": "analysis.analyze",
+    "Report": "analysis.report",
+    "Disentanglement": "metrics",
+    "FixedTextStructure": "metrics",
+    "InformationStructure": "metrics",
+    "Regularity": "metrics",
+    "SoftEntropy": "metrics",
+    "Variation": "metrics",
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from lightning_softentropy import EntropyRegularizer, InformationStructure, SoftEntropy, StructureMonitor, analyze
 from lightning_softentropy import functional as F
 from tests.reference import assert_values, contextual, zipf
-from tests.zoo import LM, loader, text, tiny, trainer
+from tests.zoo import LM, listen, loader, text, tiny, trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -45,8 +45,7 @@ def test_analyze_matches_the_cpu():
 def test_updates_and_a_regulariser_step_make_no_host_sync():
     model, batch = tiny().cuda(), {key: value.cuda() for key, value in text().items()}
     entropy, structure, regularizer = SoftEntropy(32).cuda(), InformationStructure(32).cuda(), EntropyRegularizer()
-    regularizer.attach(model, 1, [])
-    regularizer.penalty.begin(batch)
+    listen(regularizer, model, batch, lambda content, *_: model(**content))
     z = model.transformer(**batch).last_hidden_state
     with no_host_sync():
         entropy.update(z, batch["attention_mask"])

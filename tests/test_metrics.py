@@ -8,6 +8,7 @@ from torchmetrics import MetricCollection
 
 from lightning_softentropy import Disentanglement, InformationStructure, Regularity, SoftEntropy, Variation
 from lightning_softentropy import functional as F
+from lightning_softentropy.metrics.reservoir import joined, lowest
 from tests.ranks import on_ranks
 from tests.reference import assert_values, contextual, plugin_only, zipf
 
@@ -132,9 +133,9 @@ def test_past_the_cap_the_sample_is_uniform(call):
             torch.randn(500, 4), {"at": torch.stack([slots * 0 + batch, slots // 10], 1)}, slots < 400
         )
         assert sum(map(len, metric.assignments)) <= 2500
-    _, rows, tickets = metric._joined()
+    _, columns, tickets = joined(lowest(metric._chunks()[0], 2000))
     assert len(tickets) == 2000 and tickets.isfinite().all()
-    for column in rows["at"].T:
+    for column in columns.T:
         assert column.bincount().min() > 25 and len(column.bincount()) == 40
 
 

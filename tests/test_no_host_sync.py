@@ -3,19 +3,17 @@
 import pytest
 import torch
 
-from lightning_softentropy import EntropyRegularizer, InformationStructure, SoftEntropy, SoftEntropyLoss
+from lightning_softentropy import (
+    EntropyRegularizer,
+    FixedTextStructure,
+    InformationStructure,
+    SoftEntropy,
+    SoftEntropyLoss,
+)
 from lightning_softentropy import functional as F
-from lightning_softentropy.functional.plan import Plan
-from lightning_softentropy.probing.options import Settings
-from lightning_softentropy.probing.state import LayerState, View
-from tests.zoo import NanoGPT, text
+from tests.zoo import NanoGPT, listen, text
 
 META = torch.device("meta")
-
-
-@pytest.fixture(autouse=True)
-def autocast_is_off(monkeypatch):
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # torch has no such setting for meta
 
 
 @pytest.fixture
@@ -39,9 +37,10 @@ def test_updates_and_the_loss(batch, dtype, options):
 
 @pytest.mark.parametrize("with_mask", [False, True])
 def test_a_regulariser_step(batch, with_mask):
-    model, regularizer = NanoGPT().to(META), EntropyRegularizer(layers=[1, -1], pad_token_id=0)
-    regularizer.attach(model, 1, [])
-    regularizer.penalty.begin(batch if with_mask else batch[0])
+    model, regularizer = NanoGPT(), EntropyRegularizer(layers=[1, -1], pad_token_id=0)
+    listen(regularizer, model, text(), lambda content, *_: model(content["input_ids"]))
+    model.to(META)
+    regularizer.penalty.begin(dict(zip(text(), batch, strict=True)) if with_mask else batch[0])
     model(batch[0])
     regularizer.term(0).backward()
     assert next(model.parameters()).grad.is_meta
@@ -49,7 +48,6 @@ def test_a_regulariser_step(batch, with_mask):
 
 def test_a_layers_tables():
     labels = {name: rows.flatten(0, 1) for name, rows in F.ngram_labels(*text().values()).items()}
-    plan = Plan(labels, 384)
-    state = LayerState(plan, [View("", F.sample_points(32), 1)], Settings(geometry=True), META)
-    state.update(torch.empty(384, 32, device=META), plan.route(slice(0, 384), META))
-    assert state.compute()[0].gap.shape == (plan.num_rows, 1)
+    metric = FixedTextStructure(32, labels, geometry=True).to(META)
+    metric.update(torch.empty(384, 32, device=META))
+    assert metric.table.is_meta and len(metric.table) == metric.plan.num_rows

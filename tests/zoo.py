@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_softentropy import functional as F
+from lightning_softentropy.capture.batches import Batch
+from lightning_softentropy.capture.runtime import Runtime, Step
 from tests.reference import zipf
 
 VOCABULARY, WIDTH, PAD, MASK = 60, 32, 0, 1
@@ -130,6 +132,13 @@ def events(folder):
 
 def hooks(model):
     return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
+
+
+def listen(regularizer, model, batch, step):
+    """Have a regulariser capture the forward passes that follow, with no trainer."""
+    regularizer.start(Runtime(model, next(model.parameters()).device), [])
+    regularizer.penalty.observe([Step("step", step)], Batch.as_seen(batch, "training"))
+    regularizer.penalty.begin(batch)
 
 
 def expected(states, ids, mask=None, labels=None):

@@ -5,7 +5,7 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 
-FORMAT = 1  # of our state in checkpoints
+from ..tracking.stored import FORMAT, check_format
 
 
 class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -40,9 +40,5 @@ class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore what :meth:`state_dict` gave."""
-        if state_dict.get("format") != FORMAT:
-            raise ValueError(
-                f"The checkpoint holds {type(self).__name__} state of format {state_dict.get('format')}, and this "
-                f"version reads format {FORMAT}. Upgrade lightning-softentropy."
-            )
+        check_format(state_dict, type(self).__name__)
         self._step, self._global_step = state_dict["step"], state_dict["global_step"]

@@ -1,7 +1,8 @@
 """Run the monitor and the regulariser in the Trainer of transformers."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any
 
@@ -10,9 +11,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from ..probing.host import Host
+from ..capture.batches import Batch, Origin
+from ..capture.internals import prepare_inputs
+from ..capture.ranks import Ranks
+from ..capture.runtime import Runtime, Step
+from ..capture.sharding import patched
+from ..reporting.dashboard import Dashboard
 from ..reporting.loggers import Sink
-from .keeper import pack, unpack
+from ..tracking.loop import Loop
+from ..tracking.stored import pack, unpack
 from .monitor import StructureMonitor
 from .regularizer import EntropyRegularizer
 
@@ -49,19 +56,39 @@ class _Adapter(TrainerCallback):
         self.sinks: list[Sink] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = self.trainer
         if self.regularizers and args.n_gpu > 1:
             raise ValueError("The regulariser does not work under DataParallel. Start one process a GPU with torchrun.")
         self.sinks = self._sinks() if state.is_world_process_zero else []
-        ranks = (args.process_index, args.world_size)
-        host = Host.of(trainer.model, args.device, *ranks, trainer.accelerator.autocast, trainer.model_wrapped, None)
-        host.shares_work = trainer.get_tp_size() == 1
+        runtime = self._runtime()
         for monitor in self.monitors:
             if saved := state.stateful_callbacks.get(monitor.state_key):
                 monitor.load_state_dict(unpack(torch.frombuffer(bytearray(base64.b64decode(saved)), dtype=torch.uint8)))
-            monitor.tracker.start(host, state.global_step, self.sinks, self._validation_data, lambda batch: batch)
+            display = Dashboard(monitor.tracker.prefix, self.sinks)
+            loop = Loop(runtime, display, self._steps, self._validation_data, folders=[args.output_dir])
+            monitor.tracker.start(loop, state.global_step)
         for regularizer in self.regularizers:
-            regularizer.attach(trainer.model, args.world_size, self.monitors)
+            regularizer.start(runtime, self.monitors)
+
+    def _runtime(self) -> Runtime:
+        trainer, args = self.trainer, self.trainer.args
+        parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+        if getattr(parallelism, "cp_size", 1) > 1 or getattr(parallelism, "sp_size", 1) > 1:
+            raise ValueError(
+                "Under context or sequence parallelism no rank holds a whole sequence, so the callbacks cannot be "
+                "attached. Measure the saved checkpoints with `softentropy analyze`, and add SoftEntropyLoss by hand."
+            )
+        ranks = Ranks(args.process_index, args.world_size, share_work=trainer.get_tp_size() == 1)
+        return Runtime.of(trainer.model, trainer.model_wrapped, args.device, ranks, trainer.accelerator.autocast)
+
+    def _steps(self, origin: Origin = "training") -> list[Step]:
+        trainer = self.trainer
+        model = self._runtime().root
+
+        def compute_loss(inputs: Any, *_: Any) -> None:
+            with patched(trainer, "log", lambda *args, **kwargs: None), trainer.compute_loss_context_manager():
+                trainer.compute_loss(model, prepare_inputs(trainer, inputs))
+
+        return [Step("compute_loss", compute_loss)]
 
     def training_step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         trainer = self.trainer
@@ -70,20 +97,21 @@ class _Adapter(TrainerCallback):
             monitor.tracker.before_batch(inputs, now)
         penalties = [(r, r.penalty) for r in self.regularizers if r.penalty is not None]
         for _, penalty in penalties:
+            if penalty.listener is None:
+                penalty.observe(self._steps(), Batch.as_seen(inputs, "training"))
             penalty.begin(inputs)
         backward = accelerator.backward
 
         def backward_with_terms(loss: Tensor, **options: Any) -> None:
-            terms = [term for regularizer, _ in penalties if (term := regularizer.term(now)) is not None]
+            for _, penalty in penalties:
+                penalty.listen(False)
+            terms = [term.to(loss.device) for r, _ in penalties if (term := r.term(now)) is not None]
             for _, penalty in penalties:
                 penalty.end()
             backward(loss + sum(terms) / trainer.current_gradient_accumulation_steps if terms else loss, **options)
 
-        accelerator.backward = backward_with_terms
-        try:
+        with patched(accelerator, "backward", backward_with_terms):
             return step(model, inputs, *args, **kwargs)
-        finally:
-            accelerator.backward = backward
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         last = control.should_training_stop
@@ -93,16 +121,28 @@ class _Adapter(TrainerCallback):
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        for monitor in self.monitors if control.should_save else ():
-            packed = pack(monitor.state_dict()).numpy().tobytes()
-            state.stateful_callbacks[monitor.state_key] = base64.b64encode(packed).decode()
+        if control.should_save:
+            self._store(args, state)
         if control.should_training_stop:  # before the Trainer loads its best model, or closes its writers
             for monitor in self.monitors:
                 monitor.tracker.measure(state.global_step, force=True)
                 monitor.tracker.draw()
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.save_strategy == "best":  # the Trainer decides only after this whether to save
+            self._store(args, state)
+
+    def _store(self, args: Any, state: Any) -> None:
+        for monitor in self.monitors:
+            if state.is_world_process_zero:
+                monitor.tracker.save_probe(args.output_dir)
+            packed = pack(monitor.state_dict()).numpy().tobytes()
+            state.stateful_callbacks[monitor.state_key] = base64.b64encode(packed).decode()
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        for regularizer in self.regularizers if "loss" in logs else ():
+        if "loss" not in logs:
+            return
+        for regularizer in self.regularizers:
             for sink in self.sinks:
                 sink.scalars({name: float(value) for name, value in regularizer.values.items()}, state.global_step)
 
@@ -110,15 +150,19 @@ class _Adapter(TrainerCallback):
         for monitor in self.monitors:
             monitor.tracker.stop()
         for regularizer in self.regularizers:
-            regularizer.detach()
+            regularizer.stop()
 
-    def _validation_data(self) -> Any:
-        datasets = self.trainer.eval_dataset
-        if datasets is None:
-            return None
-        loaders = map(self.trainer.get_eval_dataloader, datasets if isinstance(datasets, Mapping) else [datasets])
+    @contextmanager
+    def _validation_data(self) -> Iterator[tuple[Any, Origin]]:
+        trainer = self.trainer
+        datasets = trainer.eval_dataset
+        names = [] if datasets is None else datasets if isinstance(datasets, Mapping) else [datasets]
         # Accelerate's loaders hold this rank's share of the batches, and the whole is wanted.
-        return [DataLoader(d.dataset, self.trainer.args.eval_batch_size, collate_fn=d.collate_fn) for d in loaders]
+        loaders = [
+            DataLoader(d.dataset, trainer.args.eval_batch_size, collate_fn=d.collate_fn, num_workers=d.num_workers)
+            for d in map(trainer.get_eval_dataloader, names)
+        ]
+        yield loaders or None, "validation"
 
     def _sinks(self) -> list[Sink]:
         trainer = self.trainer

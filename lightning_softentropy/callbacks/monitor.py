@@ -1,18 +1,23 @@
 """The Lightning callback that shows structure emerging."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, Unpack
 
-import torch
-
+from ..analysis.options import ForwardFn, Labels, Layers, MeasureOptions, Settings
+from ..analysis.probe import empty_probe
+from ..analysis.report import Report
+from ..capture.ranks import Ranks
 from ..functional.labels import NGRAMS
-from ..probing.host import Host
-from ..probing.options import ForwardFn, Labels, Layers, MeasureOptions, Settings
-from ..probing.probe import empty_probe
-from ..probing.report import Report
-from ..reporting.loggers import Sink
+from ..reporting.dashboard import Dashboard
+from ..reporting.loggers import Sink, tagged
+from ..tracking.loop import Loop
+from ..tracking.tracker import Tracker
 from .base import Callback
-from .tracker import Tracker
+from .judges import averaged_weights, has_other_judges, publish, serve_judges
+from .lightning_steps import prepare, probe_data, runtime_of, steps_of
 
 
 class StructureMonitor(Callback):
@@ -23,7 +28,7 @@ class StructureMonitor(Callback):
 
     Args:
         probe: Any iterable of batches. Default: the validation data, or else the first training batches as they pass.
-        labels: See :class:`~lightning_softentropy.probing.options.Settings`, as for ``layers``, ``forward_fn`` and
+        labels: See :class:`~lightning_softentropy.analysis.options.Settings`, as for ``layers``, ``forward_fn`` and
             ``options``.
         num_tokens: Positions of text in the probe.
         every_n_train_steps: The interval, in optimiser steps.
@@ -45,8 +50,12 @@ class StructureMonitor(Callback):
         settings = Settings(labels=labels, layers=layers, forward_fn=forward_fn, **options)
         self.tracker = Tracker(settings, probe, num_tokens, every_n_train_steps, prefix)
         self._validation: Tracker | None = None  # for trainer.validate, which leaves the run's probe and history alone
-        self._watchers: list[Any] = []
+        self._judges = ExitStack()
+        self._validated = False
         self._trainer_id: int | None = None  # of the last fit
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_judges": ExitStack()}  # a copy is not part of the run
 
     @property
     def first(self) -> Report | None:
@@ -63,7 +72,7 @@ class StructureMonitor(Callback):
         return f"StructureMonitor[{self.tracker.prefix}]"
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the probe and the pictures' history."""
+        """Return the run's history and its probe's fingerprint."""
         return {**super().state_dict(), "tracker": self.tracker.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -71,117 +80,109 @@ class StructureMonitor(Callback):
         super().load_state_dict(state_dict)
         self.tracker.load_state_dict(state_dict["tracker"])
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.is_global_zero:
+            self.tracker.save_probe(_folders(trainer)[0])
+            if self.state_key in checkpoint.get("callbacks", {}):
+                checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._validated = False
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        prefix = self.tracker.prefix
-        groups = tuple(f"{prefix}{group}/" for group in ("", "_plugin", "_subspace", "_stderr"))
-        self._watchers = [c for c in trainer.callbacks if str(getattr(c, "monitor", "")).startswith(groups)]
         self._validation = None
         self._trainer_id = id(trainer)
-        self._start(self.tracker, trainer)
+        self._judges = serve_judges(trainer, self.tracker.prefix, self._refresh)
+        self.tracker.start(self._loop(trainer), self._start_counting(trainer))
+        self._publish(trainer, self.tracker.last)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        collecting = self.tracker.keeper.collecting
+        was_collecting = self.tracker.collecting
         self.tracker.before_batch(batch, self._step)
-        if collecting:
-            _publish(self.tracker, trainer)
+        if was_collecting:
+            self._publish(trainer, self.tracker.last)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._count(trainer):
-            intervals = [getattr(watcher, "_every_n_train_steps", 0) for watcher in self._watchers]
-            watched = any(n and trainer.global_step % n == 0 for n in intervals)
-            if watched or self.tracker.due(self._step):
-                self._measure(trainer, force=watched)
+        if self._count(trainer) and self.tracker.due(self._step):
+            self._publish(trainer, self.tracker.measure(self._step))
 
-    # ModelCheckpoint and EarlyStopping judge the weights at these two moments, so they need values of those weights.
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._measure_for_watchers(trainer, epoch_end=True)
+        # The last point is taken here if it can be, since WeightAveraging replaces the weights when training ends.
+        is_last = trainer.global_step == trainer.max_steps or trainer.current_epoch + 1 == trainer.max_epochs
+        if is_last or trainer.should_stop or has_other_judges(trainer, self.tracker.prefix):
+            self._publish(trainer, self.tracker.measure(self._step, force=True))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn == "validate":
-            self._validation = self.tracker.fork(same_loggers=self._trainer_id == id(trainer))
-            self._start(self._validation, trainer)
-        elif self.tracker.running:
-            self._measure_for_watchers(trainer, epoch_end=False)
+            self._start_validation(trainer)
+        elif self.tracker.running and has_other_judges(trainer, self.tracker.prefix):
+            self._publish(trainer, self.tracker.measure(self._step, force=True))
+
+    def _start_validation(self, trainer: Any) -> None:
+        self._validated = True
+        self._validation = self.tracker.fork(same_loggers=self._trainer_id == id(trainer))
+        loop = self._loop(trainer, pictures=self._trainer_id != id(trainer))
+        if not all(loop.runtime.ranks.gather(True)):  # see teardown
+            loop.runtime = replace(loop.runtime, ranks=Ranks())
+        self._validation.start(loop, self._start_counting(trainer))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._validation is not None and self._validation.keeper.collecting:
-            self._validation.offer(batch)
+        if self._validation is not None and trainer.state.fn == "validate":
+            self._validation.hold(batch, "validation", dataloader_idx if len(trainer.num_val_batches) > 1 else None)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if (tracker := self._validation) is not None and tracker.running:
-            tracker.measure(self._step, force=True)
-            if tracker.keeper.collecting:
+            self._publish(trainer, tracker.measure(self._step, force=True))
+            if tracker.collecting:
                 raise empty_probe()
-            _publish(tracker, trainer)
             tracker.stop()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._measure(trainer, force=True)
+        self._publish(trainer, self.tracker.measure(self._step, force=True))
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "validate" and not self._validated:
+            # A rank without batches gets no other hook. It tells the others, which then each measure alone.
+            Ranks(trainer.global_rank, trainer.world_size).gather(False)
         self._stop()
         self.tracker.load_state_dict(None)  # a checkpoint that was only validated is not the next fit's
 
-    def _start(self, tracker: Tracker, trainer: Any) -> None:
-        strategy = trainer.strategy
-        host = Host.of(
-            trainer.lightning_module,
-            strategy.root_device,
-            trainer.global_rank,
-            trainer.world_size,
-            trainer.precision_plugin.forward_context,
-            strategy.model,
-            strategy,
-        )
-        step = self._start_counting(trainer)
+    def _loop(self, trainer: Any, pictures: bool = True) -> Loop:
         sinks = [Sink.of_logger(logger) for logger in trainer.loggers] if trainer.is_global_zero else []
-        tracker.start(host, step, sinks, partial(_validation_data, trainer), partial(_prepare, trainer))
-        _publish(tracker, trainer)
+        return Loop(
+            runtime_of(trainer),
+            Dashboard(self.tracker.prefix, sinks, pictures),
+            steps=partial(steps_of, trainer),
+            data=partial(probe_data, trainer),
+            prepare=partial(prepare, trainer),
+            folders=_folders(trainer) if trainer.is_global_zero else [],
+        )
 
-    def _measure(self, trainer: Any, force: bool) -> None:
-        self.tracker.measure(self._step, force)
-        _publish(self.tracker, trainer)
+    def _refresh(self, trainer: Any) -> bool:
+        """Publish values of the weights that a checkpoint would hold now. Averaged ones are not part of the curves."""
+        with averaged_weights(trainer) as averaged:
+            report = self.tracker.evaluate(self._step) if averaged else self.tracker.measure(self._step, force=True)
+        self._publish(trainer, report)
+        return report is not None
 
-    def _measure_for_watchers(self, trainer: Any, epoch_end: bool) -> None:
-        if self._watchers:
-            self._measure(trainer, force=True)
-        for watcher in self._watchers if self.tracker.history.steps[-1:] != [self._step] else ():
-            # After a skipped measurement EarlyStopping sees the last value again, which must not use up its patience.
-            if getattr(watcher, "_check_on_train_epoch_end", None) == epoch_end:
-                watcher.wait_count -= 1
+    def _publish(self, trainer: Any, report: Report | None) -> None:
+        if report is not None:
+            publish(trainer, tagged(self.tracker.prefix, report))
 
     def _stop(self) -> None:
-        self._watchers = []
+        self._judges.close()
         for tracker in filter(None, (self.tracker, self._validation)):
             tracker.stop()
 
 
-def _publish(tracker: Tracker, trainer: Any) -> None:
-    """Let other callbacks monitor the values, on every rank."""
-    values = torch.tensor(list(tracker.values.values()), dtype=torch.float32, device=trainer.strategy.root_device)
-    trainer.callback_metrics.update(zip(tracker.values, values, strict=True))
-
-
-def _validation_data(trainer: Any) -> Any:
-    if trainer.val_dataloaders is not None:
-        return trainer.val_dataloaders
-    # Lightning asks for the loaders only when the first validation is near, and has no public way to ask sooner.
-    return trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader() if trainer.enable_validation else None
-
-
-def _prepare(trainer: Any, batch: Any) -> Any:
-    """Do what Lightning does to a batch before a validation step, so that no training augmentation applies."""
-    module = trainer.lightning_module
-    before = trainer.state.stage, module.training
-    trainer.validating, module.training = True, False
-    try:
-        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-        return trainer.strategy.batch_to_device(batch)
-    finally:
-        trainer.state.stage, module.training = before
+def _folders(trainer: Any) -> list[str]:
+    """Return the run's folder, and then those around the checkpoint that it resumes from, which may have moved."""
+    logs = [logger.log_dir for logger in trainer.loggers[:1] if isinstance(getattr(logger, "log_dir", None), str)]
+    resumed = PurePosixPath(trainer.ckpt_path).parents[:2] if trainer.ckpt_path else ()
+    return [*logs, f"{trainer.default_root_dir}/lightning_logs", *map(str, resumed)]

@@ -1,162 +1,198 @@
 """The regulariser's work, for any trainer: capture the chosen layers of a training step, and make a loss of them."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from ..capture.batches import Batch
+from ..capture.discovery import discover
+from ..capture.internals import forget_compiled_graphs
+from ..capture.layout import Layers, Layout
+from ..capture.listener import Kind, Listener
+from ..capture.models import find_model
+from ..capture.padding import batch_tokens, read_text
+from ..capture.runtime import Runtime, Step
 from ..losses import Masked, SoftEntropyLoss
-from ..probing.batches import batch_first, fields, input_key, is_tokens
-from ..probing.models import find_subject
-from ..probing.options import Layers
-from ..probing.padding import decoder_mask, find_mask
-from ..probing.runner import without_prompt
-from ..probing.taps import Tap, ends, select_layers
 
-Weight = float | Callable[[int], float]
+
+class Captured(NamedTuple):
+    """A layer's state in one forward pass, with what says where its padding is."""
+
+    slot: int
+    state: Tensor
+    forward_pass: int
+    ids: Tensor | None
+    told: list[dict[str, Any]]
 
 
 class Penalty:
-    """Hooks that stay on a model for a whole run, since a compiled model never calls one that is added later."""
+    """Its hooks stay on a model for a whole run, since a compiled model never calls one that is added later."""
 
     def __init__(
         self,
-        root: nn.Module,
+        runtime: Runtime,
         loss: SoftEntropyLoss,
         layers: Layers,
         submodule: str | None,
         decoder: bool,
         pad_token_id: int | None,
     ) -> None:
+        self.runtime = runtime
         self.loss = loss
+        self.layers = layers
         self.pad_token_id = pad_token_id
-        self.subject = subject = find_subject(root, submodule, decoder)
-        self.layers = select_layers(subject, layers)
-        self.captured: list[tuple[int, Tensor, Any]] = []  # slot, state, and the arguments of its forward pass
+        self.model = find_model(runtime.root, submodule, decoder)
+        self.listener: Listener | None = None
+        self.active = False
         self.used = False
-        self._arguments: Any = None
+        self._events: list[tuple[Kind, int, Any]] = []
+        self._captured: list[Captured] = []
+        self._passes = 0
         self._batch: Any = None
-        # Which way round things lie, as last seen on a batch that was not square.
-        attention = getattr(subject.blocks[0], "self_attn", None) if subject.blocks else None
-        self._states_time_first = isinstance(attention, nn.MultiheadAttention) and not attention.batch_first
-        self._ids_time_first = False
-        self._entry = subject.backbone or (ends(subject.blocks[0])[0] if subject.blocks else None)
-        self.tap = Tap(subject, self.layers, self._receive, self._replace)
-        if self._entry is not None:
-            self.tap.before(self._entry, self._on_entry, first=True)
+        self._operations = ExitStack()
+        forget_compiled_graphs()  # those from before the run, as a learning-rate finder leaves, lack the hooks
+
+    @property
+    def layout(self) -> Layout:
+        assert self.listener is not None
+        return self.listener.layout
+
+    def observe(self, steps: Sequence[Step], batch: Batch, number: int = 0) -> None:
+        """Learn the model's layout from rank 0's batch, and hook it. Call it on every rank."""
+        batch = self.runtime.ranks.broadcast(batch)
+        _, layout = discover(self.runtime, self.model, steps, batch, self.layers, number)
+        self.listener = Listener(layout, range(len(layout.layers)), self._hear, all_tokens=False)
+
+    def remove(self) -> None:
+        """Take the hooks off."""
+        self.end()
+        if self.listener is not None:
+            self.listener.remove()
 
     def begin(self, batch: Any) -> None:
         """Start capturing, for a training batch."""
         self.end()
         self._batch = batch
-        self.tap.switch(True)
+        self.listen(True)
 
     def end(self) -> None:
         """Stop capturing, and let go of the graph."""
-        self.tap.switch(False)
-        self.captured, self._arguments, self._batch = [], None, None
+        self.listen(False)
+        self._events, self._captured, self._batch = [], [], None
 
-    def waiting(self, loss: Tensor | None = None) -> list[tuple[int, Tensor, Any]]:
+    def listen(self, active: bool) -> None:
+        """Pause or go on. Checkpointed blocks run again in backward, which must not be heard."""
+        self._operations.close()
+        self.active = active and self.listener is not None
+        if self.listener is not None and active:
+            self._operations.enter_context(self.listener.operations())
+
+    def _hear(self, kind: Kind, index: int, value: Any) -> None:
+        if self.active:  # a compiler traces this, so the events are interpreted later
+            self._events.append((kind, index, value))
+
+    def _interpret(self) -> None:
+        """Pair each state with the tokens and masks that came before it."""
+        layout = self.layout
+        lookups: list[Tensor] = []
+        told: list[dict[str, Any]] = [{} for _ in layout.told]
+        calls: Counter[int] = Counter()
+        events, self._events = self._events, []
+        self._passes += 1
+        for kind, index, value in events:
+            if kind == "tokens":
+                lookups.append(value)
+                calls.clear()
+                self._passes += 1
+            elif kind == "told":
+                told = [value if place == index else other for place, other in enumerate(told)]
+            else:
+                ids = (
+                    layout.by_sequence(lookups[-1 - layout.later_lookups]) if lookups[layout.later_lookups :] else None
+                )
+                self._capture(Captured(index, value, self._passes, ids, told), calls[index])
+                calls[index] += 1
+
+    def _capture(self, captured: Captured, call: int) -> None:
+        layer = self.layout.layers[captured.slot]
+        site = layer.site
+        if layer.is_last and site.call and self.layout.tokens:  # however many rounds there are, the final one counts
+            self._captured = [c for c in self._captured if (c.slot, c.forward_pass) != (captured.slot, self._passes)]
+            self._captured.append(captured)
+        elif not isinstance(site.owner, nn.Module) or call % site.calls == site.call:
+            self._captured.append(captured)
+
+    def waiting(self, loss: Tensor | None = None) -> list[Captured]:
         """Return the captured states that have a gradient; with ``loss``, only of the forward passes that it uses."""
-        entries = [entry for entry in self.captured if getattr(entry[1], "requires_grad", False)]
+        if self._events:
+            self._interpret()
+        entries = [entry for entry in self._captured if getattr(entry.state, "requires_grad", False)]
         if loss is None or not entries:
             return entries
         nodes = set(_graph(loss))
-        passes = {id(arguments) for _, state, arguments in entries if state.grad_fn in nodes}
-        return [entry for entry in entries if id(entry[2]) in passes]
+        passes = {entry.forward_pass for entry in entries if _nodes_of(entry.state) & nodes}
+        return [entry for entry in entries if entry.forward_pass in passes]
 
     def take(self, step: int, loss: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the loss and the entropy of the :meth:`waiting` states, which are then used up."""
-        entries = self.waiting(loss)
-        layers: list[list[Masked]] = [[] for _ in self.layers]
-        for slot, state, arguments in entries:
-            layers[slot].append(self._masked(state, arguments))
-        self.captured = [entry for entry in self.waiting() if not any(entry is taken for taken in entries)]
-        if missing := [layer.name for layer, parts in zip(self.layers, layers, strict=True) if not parts]:
-            raise self.nothing_captured(missing)
-        if not self.used and not self._trainable(entries[-1][1]):
+        """Return the loss and the entropy of the :meth:`waiting` states, which are then used up.
+
+        A layer that the step skipped, as LayerDrop does, has no positions in that step.
+        """
+        if self.listener is None:
             raise self.nothing_captured()
-        self.used = True
+        entries = self.waiting(loss)
+        without_gradient = {entry.slot for entry in self._captured} - {entry.slot for entry in self.waiting()}
+        if without_gradient or not (self.used or self._passes):
+            raise self.nothing_captured([self.layout.layers[slot].name for slot in sorted(without_gradient)])
+        if entries and not self.used and not self._trainable(entries[-1].state):
+            raise self.nothing_captured()
+        self.used |= bool(entries)
+        layers: list[list[Masked]] = [[] for _ in self.layout.layers]
+        for entry in entries:
+            layers[entry.slot].append(self._masked(entry))
+        self._captured = [entry for entry in self.waiting() if not any(entry is taken for taken in entries)]
+        for parts, layer in zip(layers, self.layout.layers, strict=True):
+            if not parts:
+                parts.append((torch.zeros(0, layer.width, device=self.runtime.device), None))
         return self.loss.over_layers(layers, step)
 
     def _trainable(self, state: Tensor) -> bool:
         """Gradient checkpointing makes even a frozen model's states ask for gradients, and may hide its parameters."""
-        own = (self.subject.backbone or self.subject.model).parameters()
+        own = (self.model.backbone or self.model.module).parameters()
         upstream = (getattr(node, "variable", None) for node in _graph(state))
         return any(p.requires_grad for p in own) or any(isinstance(leaf, nn.Parameter) for leaf in upstream)
 
     def nothing_captured(self, names: list[str] | None = None) -> RuntimeError:
         """Return the error for a step that could not be regularised."""
         return RuntimeError(
-            f"EntropyRegularizer captured no hidden state with a gradient from the layers "
-            f"{names or [layer.name for layer in self.layers]} of {type(self.subject.model).__name__}. They are "
-            "frozen, skipped, called through forward() past their hooks, or were compiled and run before fit began; or "
-            "the step bypasses manual_backward. Choose other layers=, or add SoftEntropyLoss in your training step."
+            f"EntropyRegularizer captured no hidden state with a gradient from the layers {names or self.layers} of "
+            f"{type(self.model.module).__name__}. They are frozen, or lie inside a block under reentrant checkpointing "
+            "(set use_reentrant=False); or the step does not call the model, or bypasses manual_backward. Choose "
+            "other layers=, or add SoftEntropyLoss in your training step."
         )
 
-    def _on_entry(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.tap.active:
-            self._arguments = (args, dict(kwargs))
-
-    def _receive(self, slot: int, state: Tensor) -> None:
-        self.captured.append((slot, state, self._arguments))
-
-    def _replace(self, slot: int, state: Tensor) -> None:
-        self.captured = [entry for entry in self.captured if entry[0] != slot or entry[2] is not self._arguments]
-        self._receive(slot, state)
-
-    def _masked(self, state: Any, arguments: Any) -> Masked:
+    def _masked(self, entry: Captured) -> Masked:
         """Pair a state with its padding."""
-        subject = self.subject
-        state = state.full_tensor() if hasattr(state, "full_tensor") else state  # a DTensor, under tensor parallelism
-        if state.ndim == 2 and subject.backbone is None:  # one vector a sequence
-            return state, None
-        if state.ndim != 3:
-            raise ValueError(f"A regularised layer has shape {tuple(state.shape)}, not (batch, seq, width).")
-        call = {}
-        if arguments is not None and self._entry is not None:
-            names = inspect.signature(self._entry.forward).parameters
-            call = {**dict.fromkeys(names), **dict(zip(names, arguments[0], strict=False)), **arguments[1]}
-        parts = fields(self._batch)
-        if (key := input_key(parts)) is not None and is_tokens(parts[key]):
-            state = without_prompt(subject.model, state, parts[key].shape[1])
-        if (mask := self._mask(state, call, parts)) is None:
-            return state, None
+        layout = self.layout
+        ids = batch_tokens(layout, self._batch) if entry.ids is None else entry.ids
+        if entry.state.ndim == 2 and (ids is None or len(entry.state) != ids.numel()):  # one vector a sequence
+            return entry.state, None
+        state = layout.line_up(entry.slot, entry.state, None if ids is None else ids.shape)
+        text = read_text(layout, ids, entry.told, self._batch, layout.window, self.pad_token_id, state)
+        if layout.layers[entry.slot].time_first:  # as it lies in memory, which saves a copy
+            return state.transpose(0, 1), text.mask.T
+        return state, text.mask
 
-        if len(mask) == len(state) and mask.shape[1] == state.shape[1] + 1:  # the last token is only a target
-            mask = mask[:, :-1]
-        if mask.shape[0] != mask.shape[1] and mask.shape in (state.shape[:2], state.shape[1::-1]):
-            self._states_time_first = mask.shape != state.shape[:2]
-        lined_up = mask.T if self._states_time_first else mask
-        if lined_up.shape == state.shape[:2]:
-            return state, lined_up
-        if mask.all():  # the module reshapes its batch, and there is no padding to follow
-            return state, None
-        raise ValueError(
-            f"A regularised layer has shape {tuple(state.shape)} and the batch's padding {tuple(mask.shape)}, so "
-            "padding would count. Pass attention_mask to the model, or add SoftEntropyLoss in your training step."
-        )
 
-    def _mask(self, state: Tensor, call: dict[Any, Any], parts: dict[Any, Any]) -> Tensor | None:
-        """Return the ``(batch, seq)`` mask that the model was told of, or else the one that the batch shows."""
-        subject = self.subject
-        padding = call.get("tgt_key_padding_mask", call.get("src_key_padding_mask"))
-        if isinstance(padding, Tensor) or "tgt_key_padding_mask" in call:
-            return None if padding is None else padding == 0
-        told = call.get("attention_mask")
-        if subject.backbone is not None and isinstance(told, Tensor) and told.ndim == 2:
-            return told if subject.model is subject.pretrained else told[:, -state.shape[1] :]  # less PEFT's prefix
-        if subject.decoder:
-            return decoder_mask(parts, call["input_ids"], subject) if is_tokens(call.get("input_ids")) else None
-        if subject.after_another:
-            raise ValueError("The padding of a decoder of your own cannot be told. Add SoftEntropyLoss in your step.")
-        for source in (parts, call):
-            if (key := input_key(source)) is not None and is_tokens(ids := source[key]):
-                if self._states_time_first and ids.shape[0] != ids.shape[1]:
-                    self._ids_time_first = ids.shape == state.shape[:2]
-                return find_mask(batch_first(source, key, self._ids_time_first), key, subject, self.pad_token_id)
-        return parts.get("attention_mask")
+def _nodes_of(state: Tensor) -> set[Any]:
+    """Return a state's autograd node and, since it may be a sum that the model itself never made, its operands'."""
+    node = state.grad_fn
+    is_sum = node is not None and node.name().startswith("AddBackward")
+    return {node, *(parent for parent, _ in node.next_functions)} if node is not None and is_sum else {node}
 
 
 def _graph(tensor: Tensor) -> Iterator[Any]:

@@ -1,17 +1,27 @@
 """The Lightning callback that adds a soft-entropy term to the loss."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..analysis.loaders import reading
+from ..capture.batches import Batch
+from ..capture.discovery import ModelNotRun
+from ..capture.internals import keeping_version, training_loaders
+from ..capture.layout import Layers
+from ..capture.runtime import Runtime
 from ..functional.estimator import EstimatorOptions
 from ..losses import SoftEntropyLoss
-from ..probing.options import Layers
 from .base import Callback
+from .lightning_steps import pulls_its_batches, runtime_of, steps_of
 from .monitor import StructureMonitor
-from .penalty import Penalty, Weight
+from .penalty import Penalty
+
+Weight = float | Callable[[int], float]
+_MOST_BATCHES_WITHOUT_MODEL = 100  # in manual optimisation, where a critic may have the first turns
 
 
 class EntropyRegularizer(Callback):
@@ -60,6 +70,10 @@ class EntropyRegularizer(Callback):
         self.penalty: Penalty | None = None
         self.values: dict[str, Tensor] = {}  # of the latest batch, by tag
         self._backward_seen = False
+        self._unobserved = 0  # batches whose step called no layer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"penalty": None}  # a copy is not part of the run
 
     @property
     def state_key(self) -> str:
@@ -72,8 +86,8 @@ class EntropyRegularizer(Callback):
         weight = self.weight(step) if callable(self.weight) else self.weight
         return weight * min(step / self.warmup_steps, 1) if self.warmup_steps else weight
 
-    def attach(self, root: nn.Module, world_size: int, others: list[Any]) -> None:
-        """Hook a model, beside the run's other callbacks."""
+    def start(self, runtime: Runtime, others: list[Any]) -> None:
+        """Take on a model, beside the run's other callbacks."""
         mine = self.loss.estimator.points
         for other in others:
             theirs = other.tracker.settings.points if isinstance(other, StructureMonitor) else None
@@ -81,15 +95,14 @@ class EntropyRegularizer(Callback):
                 raise ValueError(
                     "The model would be trained on the monitor's points=, which it would learn. Change one."
                 )
-        self.detach()
-        self.loss.sync = world_size > 1
-        self.penalty = Penalty(root, self.loss, *self._where)
+        self.stop()
+        self.loss.sync = runtime.ranks.size > 1
+        self.penalty = Penalty(runtime, self.loss, *self._where)
 
-    def detach(self) -> None:
+    def stop(self) -> None:
         """Take the hooks off."""
         if self.penalty is not None:
-            self.penalty.end()
-            self.penalty.tap.remove()
+            self.penalty.remove()
         self.penalty = None
 
     def term(self, step: int, behind: Tensor | None = None) -> Tensor | None:
@@ -101,22 +114,35 @@ class EntropyRegularizer(Callback):
         self.values = {f"{self.prefix}/term": term.detach(), f"{self.prefix}/entropy": entropy}
         return term if weight else None
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self.attach(pl_module, trainer.world_size, trainer.callbacks)
-
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.start(runtime_of(trainer), trainer.callbacks)
         self._start_counting(trainer)
+        self._unobserved = 0
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         assert self.penalty is not None
+        if self.penalty.listener is None:
+            self._observe(trainer, self.penalty, batch, batch_idx)
         self.penalty.begin(batch)
         self.values, self._backward_seen = {}, False
 
+    def _observe(self, trainer: Any, penalty: Penalty, content: Any, batch_idx: int) -> None:
+        module = trainer.lightning_module
+        if pulls_its_batches(module.training_step):
+            with reading(training_loaders(trainer), given=True) as batches:
+                _, content = next(batches)
+        try:
+            penalty.observe(steps_of(trainer, "training"), Batch.as_seen(content, "training"), batch_idx)
+        except ModelNotRun as error:
+            self._unobserved += 1
+            if module.automatic_optimization or error.__cause__ or self._unobserved > _MOST_BATCHES_WITHOUT_MODEL:
+                raise
+
     @torch.compiler.disable
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self.penalty is None or not self.penalty.tap.active:
+        if self.penalty is None or not self.penalty.active:
             return
-        self.penalty.tap.switch(False)  # checkpointed blocks run again in backward
+        self.penalty.listen(False)
         self._backward_seen = True
         # In manual optimisation a loss may not involve the model at all, or use a forward pass that has had its term.
         behind = None if pl_module.automatic_optimization else loss
@@ -125,11 +151,13 @@ class EntropyRegularizer(Callback):
             term = term / trainer.accumulate_grad_batches
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             term = term if scaler is None else scaler.scale(term)
-            loss.add_(term - term.detach())  # only the gradient, since the module may yet log this tensor
+            # Only the gradient is added, so the value that the module may yet log, or backward may need, is the same.
+            with keeping_version(loss):
+                loss.add_((term - term.detach()).to(loss.device))
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self.penalty is not None and self._backward_seen:
-            self.penalty.tap.switch(True)  # a step may go forward again, as in LBFGS or a GAN
+            self.penalty.listen(True)  # a step may go forward again, as in LBFGS or a GAN
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         assert self.penalty is not None
@@ -137,13 +165,17 @@ class EntropyRegularizer(Callback):
         other_loss = self._backward_seen and self.penalty.waiting()  # such as a critic's, before the model's turn
         self.penalty.end()
         self._backward_seen = False
-        if trained and not (self.penalty.used or other_loss or pl_module.automatic_optimization):
+        if (
+            trained
+            and self.penalty.listener
+            and not (self.penalty.used or other_loss or pl_module.automatic_optimization)
+        ):
             raise self.penalty.nothing_captured()
         pl_module.log_dict(self.values, on_step=True, on_epoch=False, batch_size=1)
         self._count(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.detach()
+        self.stop()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.detach()
+        self.stop()

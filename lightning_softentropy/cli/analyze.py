@@ -1,7 +1,6 @@
 """The options of ``softentropy analyze``."""
 
 import math
-from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -22,28 +21,6 @@ class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Every option that can change a value, under its name on the command line. Results are reused only if equal."""
-
-    text_sha256: str
-    num_tokens: int | None
-    max_length: int
-    tokenizer: str | None
-    dtype: str
-    labels: str
-    context: str
-    num_points: int
-    scale: str
-    subspace_dim: int
-    num_draws: int
-    min_count: int
-    geometry: bool
-    decoder: bool
-    memory_budget: int
-    seed: int
 
 
 def analyze(
@@ -83,8 +60,8 @@ def analyze(
     scale = _checked_scale(scale)
 
     from ..functional.labels import ngram_order
-    from .corpora import read_corpus
-    from .study import Study
+    from .io.corpora import read_corpus
+    from .study import Study, StudyOptions
 
     corpus = read_corpus(
         data, column=text_column, config=data_config, split=split, num_texts=num_texts, num_tokens=num_tokens
@@ -98,7 +75,7 @@ def analyze(
         )
     if "pos" in names and not corpus.tag_names:
         raise UserError(f"The label set pos needs a CoNLL-U file with part-of-speech tags, and {data} has none.")
-    settings = Settings(
+    settings = StudyOptions(
         text_sha256=corpus.digest(),
         num_tokens=num_tokens,
         max_length=max_length,

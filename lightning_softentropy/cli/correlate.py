@@ -34,8 +34,8 @@ def correlate(
 
     from ..reporting.statistics import correlations, with_level_sums
     from ..reporting.studies import save_figure, scores_figure
-    from .scores import read_numbers
-    from .tables import write_csv
+    from .io.scores import read_numbers
+    from .io.tables import write_csv
 
     summary = summary / "summary.csv" if summary.is_dir() else summary
     out = out or summary.parent / "correlations"

@@ -18,8 +18,8 @@ def curves(
     """Average the monitor's curves over runs, with 95% bands and trends."""
     from ..reporting.statistics import curve_trends, mean_curves
     from ..reporting.studies import curves_figure, save_figure
-    from .events import read_runs
-    from .tables import write_csv
+    from .io.events import read_runs
+    from .io.tables import write_csv
 
     runs = read_runs(logdirs, prefix)
     for name, run in runs.items():

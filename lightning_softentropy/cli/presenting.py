@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..reporting.figures import information_plane, layer_profiles
+from ..analysis.plots import information_plane, layer_profiles
 from ..reporting.studies import save_figure, scaling_figure
 from .console import note, quoted, show, show_table, warn
-from .results import Result, model_table
+from .io.results import Result, model_table
 
 _AXES = {"size": "parameters", "depth": "depth", "width": "width", "step": "step"}
 _FEWEST_POSITIONS = 4096  # below this, too few n-grams repeat

@@ -11,20 +11,41 @@ import typer
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from .. import analyze
-from .analyze import Settings
-from .batching import for_decoder, make_batches
+from ..analysis.analyze import analyze
 from .console import UserError, first_line, is_first_process, note, report_error
-from .corpora import Corpus
-from .models import Source, context_length, find_models, load_model, load_tokenizer
+from .io.batching import for_decoder, make_batches
+from .io.corpora import Corpus
+from .io.models import Source, context_length, find_models, load_model, load_tokenizer
+from .io.results import Result, ResultFolder, extreme_labels
 from .presenting import draw_figures, show_summary
-from .results import Result, ResultFolder, extreme_labels
+
+
+@dataclass(frozen=True)
+class StudyOptions:
+    """Every option that can change a value, under its name on the command line. Results are reused only if equal."""
+
+    text_sha256: str
+    num_tokens: int | None
+    max_length: int
+    tokenizer: str | None
+    dtype: str
+    labels: str
+    context: str
+    num_points: int
+    scale: str
+    subspace_dim: int
+    num_draws: int
+    min_count: int
+    geometry: bool
+    decoder: bool
+    memory_budget: int
+    seed: int
 
 
 @dataclass
 class Study:
     corpus: Corpus
-    settings: Settings
+    settings: StudyOptions
     batch_tokens: int
     allow_pickle: bool
     trust_remote_code: bool

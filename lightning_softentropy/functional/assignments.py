@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .calibration import calibrated_scale
-from .numerics import full_precision, to_device, working_dtype
+from .numerics import product, to_device, without_autocast, working_dtype
 from .points import unit
 
 Scale = float | Literal["calibrated"]
@@ -53,8 +53,7 @@ class _Logits(torch.autograd.Function):
         slices, width, _ = points.shape
         wide = z.to(points.dtype).reshape(-1, slices, width)
         norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        with full_precision(z.device):
-            scores = torch.bmm(wide.transpose(0, 1), points).transpose(0, 1)  # (positions, slices, points)
+        scores = product(wide.transpose(0, 1), points).transpose(0, 1)  # (positions, slices, points)
         # A zero vector has cosine 0 with every point. A norm that overflows gives NaN (inf - inf), not the same.
         inverse = norm.reciprocal().masked_fill_(norm == 0, 0.0).add_(norm - norm)
         logits = torch.mul(scores, scale * inverse, out=scores if slices == 1 else scores.new_empty(scores.shape))
@@ -74,7 +73,7 @@ class _Logits(torch.autograd.Function):
         # The gradient grows as 1 / norm, past the range of float16 for its very shortest vectors.
         gain = inverse.clamp(max=1 / torch.finfo(z.dtype).eps) if z.dtype == torch.float16 else inverse
         along = (grad * logits).sum(-1, keepdim=True) * inverse * gain
-        with full_precision(z.device):
+        with without_autocast(z.device):
             grad_z = (wide * -along).contiguous()
             grad_z.transpose(0, 1).baddbmm_((grad * (ctx.scale * gain)).transpose(0, 1), points.mT)
             if ctx.needs_input_grad[1]:

@@ -1,7 +1,7 @@
 """Precision and device rules that all the arithmetic follows."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def sum_dtype(device: torch.device) -> torch.dtype:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a tensor without making the host wait for a GPU."""
     if tensor.device.type == "cpu" and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
@@ -32,20 +32,24 @@ def on_cpu() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Turn off autocast and reduced-precision matrix products, whose error the scale would multiply by 100."""
-    backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = backend.fp32_precision
-    reduced = before in ("tf32", "bf16")
-    if reduced:
-        backend.fp32_precision = "ieee"
-    try:
-        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
-            yield
-    finally:
-        if reduced:
-            backend.fp32_precision = before
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Return ``left @ right`` at the precision of its dtype, since the scale would multiply any error by 100.
+
+    Where the user allows TF32 or bfloat16 products, it multiplies in float64, so that no global flag has to change.
+    """
+    device = left.device.type
+    backend = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if device in ("cpu", "cuda") and backend.fp32_precision in ("tf32", "bf16"):
+        return (left.double() @ right.double()).to(left.dtype)
+    with without_autocast(left.device):
+        return left @ right
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which operations keep the dtype of their inputs."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def ratio(top: Tensor, bottom: Tensor, *, zero: float = 1e-6, otherwise: float = 0.0) -> Tensor:

@@ -9,8 +9,9 @@ from torch import Tensor
 from .assignments import assign, flatten_positions
 from .estimator import Estimator, EstimatorOptions
 from .labels import flatten_labels
-from .plan import Plan
-from .tables import accumulate, measures, new_table, read_rows
+from .tables.measures import measures
+from .tables.plan import Plan
+from .tables.rows import accumulate, new_table, read_rows
 
 
 def check_min_count(min_count: int) -> None:

@@ -1,11 +1,12 @@
 """Keep a run's dashboards up to date."""
 
 import time
-from collections.abc import Mapping
 
+from ..analysis.report import Report
 from ..functional.labels import input_ngrams
-from .history import History
-from .loggers import Resumed, Sink
+from ..tracking import jobs
+from ..tracking.history import History
+from .loggers import Sink, tagged
 
 DRAWING_SHARE = 0.003  # of the run's time
 
@@ -20,17 +21,18 @@ class Dashboard:
         self._next_drawing = 0.0
         self._drawn: int | None = None
 
-    def log(self, values: Mapping[str, float], step: int) -> None:
-        """Write values by tag."""
+    def announce(self, job: jobs.Job) -> None:
+        """Say which run this job starts or continues, by which ``softentropy curves`` joins jobs."""
+        for sink in self.sinks:
+            if sink.writer is not None:
+                sink.writer.add_text(f"{self.prefix}/{jobs.TAG}", job.to_json(), job.step)
+
+    def log(self, report: Report, step: int) -> None:
+        """Write a measurement's values."""
+        values = tagged(self.prefix, report)
         for sink in self.sinks:
             sink.scalars(values, step)
             sink.add_charts(values)
-
-    def resume(self, resumed: Resumed) -> None:
-        """Say which run this job continues, since a fresh one may start late too."""
-        for sink in self.sinks:
-            if sink.writer is not None:
-                sink.writer.add_text(f"{self.prefix}/{Resumed.TAG}", str(resumed), resumed.step)
 
     def draw(self, history: History, force: bool = False) -> None:
         """Draw the whole history, unless that was done too recently. A later picture shows all that an earlier did."""

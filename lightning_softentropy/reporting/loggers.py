@@ -1,14 +1,17 @@
 """Write values, pictures and TensorBoard's layout to a trainer's loggers."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..probing.report import Report
+from ..analysis.report import Report
+
+_HEADLINES = ("entropy", "variation", "regularity", "disentanglement", "share", "optimality")
 
 # TensorBoard serves only a run's last layout, so each monitor writes the charts of those before it as well.
 _layouts: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
@@ -20,11 +23,12 @@ def tag(prefix: str, key: str) -> str:
     return f"{prefix}_{group}/{rest}" if group in ("plugin", "subspace") else f"{prefix}/{key}"
 
 
-def tagged(prefix: str, report: Report, with_errors: bool) -> dict[str, float]:
-    """Return a report's summary by tag and, if asked, the standard errors of the headline values."""
+def tagged(prefix: str, report: Report) -> dict[str, float]:
+    """Return a report's summary by tag, with the standard errors of the headline values where there are any."""
     values = {tag(prefix, key): value for key, value in report.summary.items()}
-    for key, error in report.stderr.items() if with_errors else ():
-        if key.split("/")[0] in ("entropy", "variation", "regularity", "disentanglement", "share", "optimality"):
+    has_errors = not math.isnan(report.stderr["entropy"]) or math.isnan(report.summary["entropy"])
+    for key, error in report.stderr.items():
+        if has_errors and key.split("/")[0] in _HEADLINES:
             values[f"{prefix}_stderr/{key}"] = error
     return values
 
@@ -39,25 +43,6 @@ def layout(tags: Iterable[str]) -> dict[str, Any]:
                 lines = sections.setdefault(group, {}).setdefault(match[1], ["Multiline", []])[1]
                 lines.append(f"^(.*-)?{re.escape(name)}$")  # a logger's own prefix ends in a dash
     return sections
-
-
-@dataclass
-class Resumed:
-    """A note in TensorBoard that a job resumes at ``step``, with a logged point by which to find the run before it."""
-
-    TAG: ClassVar[str] = "resumed"
-    step: int
-    entropy: float
-    known_step: int
-
-    def __str__(self) -> str:
-        return f"From step {self.step} this continues the run with entropy {self.entropy:.7f} at step {self.known_step}"
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Read the note back."""
-        step, entropy, known_step = re.findall(r"(?:step|entropy) (\S+)", text)
-        return cls(int(step), float(entropy), int(known_step))
 
 
 @dataclass

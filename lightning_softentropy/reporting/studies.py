@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
+from ..analysis.plots import literal
 from ..functional.labels import ngram_order
-from .figures import COLORS, literal
+from .figures import COLORS
 from .statistics import spearman
 
 _RHO = "\N{GREEK SMALL LETTER RHO}"

@@ -282,6 +282,6 @@ def test_validation_data_sorted_by_a_label_and_training_augmentation():
     rows = [{**row, "side": torch.tensor(index // 100)} for index, row in enumerate(zoo.examples(text(200)))]
     monitor = StructureMonitor(labels=["side"], num_tokens=300)
     run(monitor, DataLoader(rows, 4), DataLoader(rows, 4), module=Augmenting(), max_steps=1)
-    assert torch.cat([batch["side"] for batch in monitor.tracker.keeper.batches]).unique().tolist() == [0, 1]
+    assert torch.cat([batch.content["side"] for batch in monitor.tracker.batches]).unique().tolist() == [0, 1]
     with pytest.warns(UserWarning, match="'side' has one value"):
         analyze(LM(), DataLoader(rows, 4), labels=["side"], num_tokens=300)

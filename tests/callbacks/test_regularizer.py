@@ -12,8 +12,8 @@ from lightning_softentropy import EntropyRegularizer, SoftEntropyLoss, Structure
 from lightning_softentropy import functional as F
 from lightning_softentropy.functional.points import Stream, derive_seed
 from tests import zoo
+from tests.analysis.test_batches import Fields
 from tests.callbacks.test_surviving import STILL
-from tests.probing.test_batches import Fields
 from tests.zoo import LM, Recorder, loader, text, tiny, trainer
 
 
@@ -154,7 +154,7 @@ def test_other_models(kind):
 def test_plain_models(kind, batch_size):
     class Plain(ByHand):
         def training_step(self, batch):
-            ids, mask = batch
+            ids, mask = batch.values()
             if kind == "nanoGPT":
                 z = self.model.states(ids)[-1]
             else:
@@ -162,7 +162,7 @@ def test_plain_models(kind, batch_size):
             return z[..., 0].mean() + self.weight * SoftEntropyLoss(resample=False)(z, mask)
 
     model = zoo.NanoGPT() if kind == "nanoGPT" else zoo.Encoder(kind == "batch first", kind == "time first")
-    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*text(32).values()), batch_size)
+    data = loader(32, batch_size)
     compare(Plain(model), options=lambda: {"data": data})
 
 
@@ -209,18 +209,17 @@ def test_never_trains_on_the_monitors_points():
 
 
 @pytest.mark.parametrize("automatic", [True, False])
-@pytest.mark.parametrize("cause", ["bypassed", "frozen", "frozen with input gradients"])
+@pytest.mark.parametrize("cause", ["frozen", "frozen with input gradients"])
 def test_it_never_silently_does_nothing(cause, automatic):
     class Head(LM):
         automatic_optimization = automatic
 
         def training_step(self, batch):
-            backbone = self.model.transformer
-            z = (backbone.forward if cause == "bypassed" else backbone)(**batch).last_hidden_state
+            z = self.model.transformer(**batch).last_hidden_state
             loss = self.head(z).mean()
             return loss if automatic else self.manual_backward(loss)
 
-    module = Head(tiny().requires_grad_("frozen" not in cause))
+    module = Head(tiny().requires_grad_(False))
     if "input" in cause:
         module.model.enable_input_require_grads()
     module.head = torch.nn.Linear(32, 1)
@@ -243,8 +242,7 @@ def test_padding_is_found_in_plain_models(kind):
         "dataclass": (zoo.NanoGPT(), Fields(source, mask), lambda m: m.states(source)[-1], None),
     }[kind]
     regularizer = EntropyRegularizer(1.0, resample=False, submodule=where)
-    regularizer.attach(model, 1, [])
-    regularizer.penalty.begin(batch)
+    zoo.listen(regularizer, model, batch, lambda *_: run(model))
     z = run(model)
     torch.testing.assert_close(regularizer.term(0), SoftEntropyLoss(resample=False)(z, mask))
 

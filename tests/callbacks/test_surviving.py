@@ -8,9 +8,11 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+import transformers
+from torch.utils.data import DataLoader, default_collate
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
-from lightning_softentropy.callbacks.keeper import unpack
+from lightning_softentropy.tracking.stored import unpack
 from tests import zoo
 from tests.reference import assert_values
 from tests.zoo import LM, Recorder, loader, text, tiny, trainer
@@ -89,9 +91,9 @@ def test_state_of_format_1_opens_whole():
     saved = state[monitor.state_key]["tracker"]
     assert monitor.tracker.history.steps == [0, 1, 2, 4, 5]
     assert torch.equal(monitor.tracker.history.values[:3], saved["history"]["values"][:3])
-    torch.testing.assert_close(monitor.tracker.keeper.batches, unpack(saved["probe"]))
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-        monitor.load_state_dict({"format": 2})
+    torch.testing.assert_close([batch.content for batch in monitor.tracker.batches], unpack(saved["probe"]))
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+        monitor.load_state_dict({"format": 3})
 
 
 def test_state_stays_under_a_megabyte():
@@ -105,22 +107,43 @@ def test_state_stays_under_a_megabyte():
     for step in range(300):
         monitor.tracker.history.add(step * 500, report)
     torch.save(monitor.state_dict(), buffer := io.BytesIO())
-    assert buffer.tell() < 10**6 and monitor.state_dict()["tracker"]["probe"] is not None
+    assert buffer.tell() < 10**6
     assert monitor.tracker.history.steps[:2] == [0, 500] and monitor.tracker.history.steps[-1] == 299 * 500
 
 
-def test_a_probe_too_large_to_store_is_read_again():
-    def fit(seed, steps, **options):
-        probe = [{**text(seed=seed), "features": torch.randn(24, 8000, generator=torch.Generator().manual_seed(0))}]
-        run = trainer(monitor := StructureMonitor(probe), max_steps=steps)
-        run.fit(LM(), loader(), **options)
-        run.save_checkpoint(f"{steps}.ckpt")
-        return monitor
+def held_values(state):
+    if isinstance(state, dict | list | tuple):
+        return [leaf for value in (state.values() if isinstance(state, dict) else state) for leaf in held_values(value)]
+    return [state]
 
-    assert fit(0, 1).state_dict()["tracker"]["probe"] is None
-    assert fit(0, 2, ckpt_path="1.ckpt").tracker.history.steps == [0, 1, 2]
-    with pytest.warns(UserWarning, match="not the checkpoint's"):
-        fit(1, 2, ckpt_path="1.ckpt")
+
+@pytest.mark.parametrize("source", ["given", "validation", "training"])
+def test_a_checkpoint_holds_no_data_and_the_probe_comes_from_its_file_or_is_read_again(source, tmp_path):
+    def fit(steps, seed=0, **options):
+        rows = [{**row, "email": "someone@example.invalid"} for row in zoo.examples(text(seed=seed))]
+        data = DataLoader(rows, 4, collate_fn=lambda rows: transformers.BatchEncoding(default_collate(rows)))
+        run = trainer(monitor := StructureMonitor(data if source == "given" else None, num_tokens=30), max_steps=steps)
+        run.fit(LM(), data if source == "training" else loader(), data if source == "validation" else None, **options)
+        run.save_checkpoint(f"{steps}.ckpt")
+        return monitor.tracker
+
+    first = fit(1)
+    held = held_values(torch.load("1.ckpt", weights_only=True)["callbacks"])
+    assert [value.shape[:2] for value in held if isinstance(value, torch.Tensor)] == [(2, 4)]  # steps and layers
+    assert b"someone" not in Path("1.ckpt").read_bytes()
+    resumed = fit(2, seed=1, ckpt_path="1.ckpt")
+    assert resumed.fingerprint == first.fingerprint and resumed.history.steps == [0, 1, 2]
+    assert resumed.job.run == first.job.run != fit(3).job.run and resumed.job.parent == first.job.id
+
+    def without_file(**options):
+        for path in tmp_path.rglob("_softentropy-probe-*"):
+            path.unlink()
+        return fit(2, ckpt_path="1.ckpt", **options)
+
+    if source != "training":
+        assert without_file().fingerprint == first.fingerprint
+    with pytest.warns(UserWarning, match="carries on with a new probe"):
+        assert without_file(seed=1).history.steps == [0, 1, 2]
 
 
 def test_a_model_that_turns_nan_logs_nan(tmp_path):

@@ -13,8 +13,8 @@ import transformers
 
 from lightning_softentropy import StructureMonitor, analyze
 from lightning_softentropy.cli import study
-from lightning_softentropy.cli.batching import make_batches
-from lightning_softentropy.cli.corpora import read_corpus
+from lightning_softentropy.cli.io.batching import make_batches
+from lightning_softentropy.cli.io.corpora import read_corpus
 from tests import zoo
 from tests.cli.test_models import save_checkpoint
 from tests.reference import assert_values, plugin_only

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lightning_softentropy.cli.batching import make_batches
 from lightning_softentropy.cli.console import UserError
-from lightning_softentropy.cli.corpora import Corpus, read_corpus
+from lightning_softentropy.cli.io.batching import make_batches
+from lightning_softentropy.cli.io.corpora import Corpus, read_corpus
 
 TEXTS = ["The cat, sat", "A café"]
 

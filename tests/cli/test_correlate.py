@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 from lightning_softentropy.cli.console import UserError
-from lightning_softentropy.cli.scores import read_numbers
-from lightning_softentropy.cli.tables import write_csv
+from lightning_softentropy.cli.io.scores import read_numbers
+from lightning_softentropy.cli.io.tables import write_csv
 
 SCORES = "model,QNLI\na,0.5\nb,0.6\nc,0.7\nd,0.75\ne,0.8\n"
 

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_softentropy import StructureMonitor
-from lightning_softentropy.cli.events import read_runs
+from lightning_softentropy.cli.io.events import read_runs
 from tests import zoo
 
 TOKEN = {0: 0.3, 1: 0.5, 10: 0.7, 100: 0.6, 200: 0.55}

@@ -7,7 +7,7 @@ import torch
 from transformers import BertConfig, BertForMaskedLM
 
 from lightning_softentropy.cli.console import UserError
-from lightning_softentropy.cli.models import find_models, load_model, load_tokenizer
+from lightning_softentropy.cli.io.models import find_models, load_model, load_tokenizer
 
 
 def save_checkpoint(path, model, step=0, **extra):

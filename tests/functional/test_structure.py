@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_softentropy import functional as F
-from lightning_softentropy.functional.grouping import stable_sort
-from lightning_softentropy.functional.tables import add_rows
+from lightning_softentropy.functional.tables.grouping import stable_sort
+from lightning_softentropy.functional.tables.rows import add_rows
 from tests import reference
 from tests.reference import assert_values, contextual, zipf
 

@@ -1,1 +1,0 @@
-"""The one measuring path: from a model and batches to a Report."""

@@ -1,0 +1,1 @@
+"""A run over time, free of any trainer."""
