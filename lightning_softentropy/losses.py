@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .functional.assignments import flatten_positions
-from .functional.entropy import assignment_sum, entropy_of_sum
+from .functional.distributions import entropy_of_sum
+from .functional.entropy import assignment_sum
 from .functional.estimator import Estimator, EstimatorOptions
 from .functional.numerics import working_dtype
 from .functional.points import Stream, derive_seed
@@ -43,7 +44,7 @@ class SoftEntropyLoss(nn.Module):
         self.estimator = Estimator(**options)
         if target is not None and not 0 <= target <= 1:
             raise ValueError(f"target is an entropy over its maximum, so it must lie in [0, 1], got {target}.")
-        if self.estimator.scale == math.inf:
+        if self.estimator.plugin_scale == math.inf:
             raise ValueError("scale=math.inf has no gradient, so it cannot be trained on. Use a finite scale.")
         self.target = target
         self.resample = resample
@@ -69,7 +70,9 @@ class SoftEntropyLoss(nn.Module):
             seed = derive_seed(self.estimator.seed, Stream.TRAIN, path, index) if self.resample or index else None
             flat = [flatten_positions(z, mask) for z, mask in parts]
             points = self.estimator.points_for(flat[0][0], seed)
-            totals.append(torch.stack([assignment_sum(z, points, self.estimator.scale, m) for z, m in flat]).sum(0))
+            totals.append(
+                torch.stack([assignment_sum(z, points, self.estimator.plugin_scale, m) for z, m in flat]).sum(0)
+            )
         total = torch.cat(totals)
         if self.sync and self.training and dist.is_available() and dist.is_initialized():
             joined = total.detach().clone()

@@ -132,7 +132,7 @@ def test_past_the_cap_the_sample_is_uniform(call):
         getattr(metric, call)(
             torch.randn(500, 4), {"at": torch.stack([slots * 0 + batch, slots // 10], 1)}, slots < 400
         )
-        assert sum(map(len, metric.assignments)) <= 2500
+        assert sum(map(len, metric.cosines)) <= 2500
     _, columns, tickets = joined(lowest(metric._chunks()[0], 2000))
     assert len(tickets) == 2000 and tickets.isfinite().all()
     for column in columns.T:

@@ -32,7 +32,7 @@ def test_updates_and_the_loss(batch, dtype, options):
         entropy.update(z, mask)
         structure.update(z, F.ngram_labels(ids, mask), mask)
     SoftEntropyLoss(target=0.5, **options)(z, mask).backward()
-    assert entropy.total.is_meta and structure.assignments[0].is_meta and z.grad.shape == z.shape
+    assert entropy.total.is_meta and structure.cosines[0].is_meta and z.grad.shape == z.shape
 
 
 @pytest.mark.parametrize("with_mask", [False, True])

@@ -16,11 +16,13 @@ def fit(plan: Plan, row_bytes: list[int], fixed_bytes: list[int], budget: int) -
     groupings = sum(block.groupings for block in plan.blocks)
     # A sample's variance goes as 1 / its size - 1 / the number of labels, so few labels need fewer rows.
     labels = max([1, *(len(block.counts) for block in plan.blocks)])
-    fewest = groupings * max(int(1 / (len(row_bytes) / _FEWEST_IN_ALL_LAYERS + 1 / labels)), _FEWEST_IN_A_LAYER)
+    fewest = plan.folds.stop + groupings * max(
+        int(1 / (len(row_bytes) / _FEWEST_IN_ALL_LAYERS + 1 / labels)), _FEWEST_IN_A_LAYER
+    )
     in_one_pass = (budget - min(sum(fixed_bytes), budget // 2)) // sum(row_bytes)
     in_one_layer = (budget - max(fixed_bytes)) // max(row_bytes)
     max_rows = min(max(in_one_pass, fewest), in_one_layer)
-    if max_rows < (needed := min(plan.num_rows, groupings * _FEWEST_IN_A_LAYER or plan.num_rows)):
+    if max_rows < (needed := min(plan.num_rows, plan.folds.stop + groupings * _FEWEST_IN_A_LAYER)):
         raise ValueError(
             f"memory_budget={budget} bytes cannot hold one layer's tables. "
             f"Raise it to {needed * max(row_bytes) + max(fixed_bytes)} or more."

@@ -9,6 +9,8 @@ from torch import Tensor
 from ..capture.batches import describe, fields, for_user
 from ..functional.labels import check_integers, ngram_labels
 from ..functional.numerics import on_cpu
+from ..functional.repeats import first_occurrences, first_occurrences_in
+from ..functional.tables.plan import arrays
 from .options import LabelSource, Settings
 from .probe import Piece, unmasked_content
 
@@ -19,6 +21,7 @@ class ProbeLabels(NamedTuple):
     rows: dict[str, Tensor]  # (positions, columns)
     sequences: dict[str, Tensor]  # for sets that label whole sequences: the sequence of each position
     classes: dict[str, list[str]]  # for sets of strings: what each number stands for
+    counted: np.ndarray | None  # the positions that are not repeated text
 
 
 @on_cpu()
@@ -41,7 +44,17 @@ def label(pieces: list[Piece], settings: Settings) -> ProbeLabels:
         rows[name] = torch.cat([_per_position(piece, name, tensor.cpu().long()) for piece, tensor in pairs])
         if all(_labels_sequences(piece, tensor) for piece, tensor in pairs):
             sequences[name] = torch.repeat_interleave(torch.cat([piece.text.mask.sum(1) for piece in pieces]))
-    return ProbeLabels({name: rows[name] for name in settings.label_sources()}, sequences, classes)
+    rows = {name: rows[name] for name in settings.label_sources()}
+    return ProbeLabels(rows, sequences, classes, _counted(pieces, rows))
+
+
+def _counted(pieces: list[Piece], rows: dict[str, Tensor]) -> np.ndarray | None:
+    counted = first_occurrences_in(arrays(rows))  # as the functions and Metrics do
+    ids = [piece.text.ids[piece.text.mask] for piece in pieces if piece.text.ids is not None]
+    if counted is not None or not ids:
+        return counted
+    starts = torch.cat([piece.text.starts[piece.text.mask] for piece in pieces])
+    return first_occurrences(torch.cat(ids).numpy(), starts.numpy(), short_windows=False)
 
 
 def _ngrams(pieces: list[Piece], settings: Settings) -> dict[str, Tensor]:

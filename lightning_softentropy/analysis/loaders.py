@@ -1,14 +1,22 @@
 """Read a user's data without taking, reordering or changing any batch of theirs."""
 
+import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from ..capture.batches import cpu_copy
 from ..capture.internals import combines_batches, forget_workers
@@ -16,6 +24,8 @@ from ..capture.isolation import private_randomness
 from ..capture.snapshot import Snapshot
 from .worker import WorkerFailed, can_fork, in_worker
 
+Order = Literal["own", "sorted", "random"]
+_MOST_DRAWN = 2**18
 Numbered = tuple[int | None, Any]  # a batch, after its loader's index if there are several
 
 
@@ -41,19 +51,19 @@ def _is_one_tuple(data: Any) -> bool:
 
 
 @contextmanager
-def reading(data: Any, *, given: bool, shuffle: bool = False) -> Iterator[Iterator[Numbered]]:
+def reading(data: Any, *, given: bool, order: Order = "own") -> Iterator[Iterator[Numbered]]:
     """Give copies of the batches of a list, a loader or several, as if there were one rank. Loaders take turns.
 
     Loaders are read in a forked process. If that fails they are read here, and all that they hold is put back; but
     data that was not ``given`` to be read is left alone if it is a stream or needs workers, and then gives no batch.
 
-    With ``shuffle``, a dataset that would be read in order is read in a fixed random one.
+    Where a dataset can be indexed, ``order`` may ask for its rows sorted, or in one fixed random order.
     """
     if all(isinstance(part, list | tuple) for part in _loaders(data) or [data]):
-        yield _batches(data, shuffle, in_fork=False)
+        yield _batches(data, order, in_fork=False)
         return
     if can_fork():
-        with in_worker(lambda: _batches(data, shuffle, in_fork=True), seed=0) as stream:
+        with in_worker(lambda: _batches(data, order, in_fork=True), seed=0) as stream:
             if (first := _first_of(stream)) is not None:
                 yield chain(first, stream)
                 return
@@ -61,7 +71,7 @@ def reading(data: Any, *, given: bool, shuffle: bool = False) -> Iterator[Iterat
         yield iter(())
         return
     with private_randomness(torch.device("cpu"), 0), Snapshot([data], skip=_is_not_data):
-        yield _batches(data, shuffle, in_fork=False)
+        yield _batches(data, order, in_fork=False)
 
 
 def _first_of(stream: Iterator[Numbered]) -> list[Numbered] | None:
@@ -92,12 +102,15 @@ def _loaders(data: Any) -> list[Any]:
     return list(items) if any(isinstance(item, DataLoader | Iterator) for item in items) else []
 
 
-def _batches(data: Any, shuffle: bool, in_fork: bool) -> Iterator[Numbered]:
+def _batches(data: Any, order: Order, in_fork: bool) -> Iterator[Numbered]:
     """This changes the loaders, so it must run in a fork or under a snapshot."""
     loaders = _loaders(data) or [data]
     for loader in loaders:
         if isinstance(loader, DataLoader):
-            _for_one_reader(loader, shuffle, in_fork)
+            _for_one_reader(loader, in_fork)
+            if order != "own" and not isinstance(loader.dataset, IterableDataset):
+                _reorder(loader, order)
+    loaders = [_ordered(loader, order) if isinstance(loader, list | tuple) else loader for loader in loaders]
     if hasattr(data, "flattened") and combines_batches(data):
         loaders = [(batch for batch, _, _ in data)]
     readers = [(index if len(loaders) > 1 else None, iter(loader)) for index, loader in enumerate(loaders)]
@@ -108,7 +121,7 @@ def _batches(data: Any, shuffle: bool, in_fork: bool) -> Iterator[Numbered]:
             yield index, cpu_copy(batch)
 
 
-def _for_one_reader(loader: DataLoader, shuffle: bool, in_fork: bool) -> None:
+def _for_one_reader(loader: DataLoader, in_fork: bool) -> None:
     """Make a loader give the batches of all ranks and workers."""
     forget_workers(loader)
     needs_worker = loader.num_workers > 0 and (in_fork or loader.worker_init_fn is not None)
@@ -120,7 +133,25 @@ def _for_one_reader(loader: DataLoader, shuffle: bool, in_fork: bool) -> None:
         if isinstance(sampler, DistributedSampler):
             sampler.num_replicas, sampler.rank, sampler.epoch = 1, 0, 0
             sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    if shuffle and isinstance(getattr(batch_sampler, "sampler", None), SequentialSampler | DistributedSampler):
-        indexes = list(batch_sampler.sampler)
-        order = torch.randperm(len(indexes), generator=torch.Generator().manual_seed(0), device="cpu")
-        batch_sampler.sampler = [indexes[place] for place in order.tolist()]
+
+
+def _reorder(loader: DataLoader, order: Order) -> None:
+    """Give a loader the same rows in every run, whatever its own seed. A sampler of whole batches keeps them whole."""
+    if type(loader.batch_sampler) is BatchSampler:
+        loader.batch_sampler.sampler = _ordered(_indexes(loader.batch_sampler.sampler, loader.dataset), order)
+    elif loader.batch_sampler is None:
+        vars(loader)["sampler"] = _ordered(_indexes(loader.sampler, loader.dataset), order)
+    else:
+        vars(loader)["batch_sampler"] = _ordered(_indexes(loader.batch_sampler, loader.dataset), order)
+
+
+def _indexes(sampler: Any, dataset: Any) -> Sequence[Any]:
+    covers_all = type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    if covers_all and isinstance(dataset, Sized) and len(sampler) == len(dataset):
+        return range(len(dataset))
+    indexes = list(islice(sampler, 16 * _MOST_DRAWN if isinstance(sampler, Sized) else 4096))  # it may be endless
+    return sorted(set(indexes)) if all(isinstance(index, int) for index in indexes) else indexes
+
+
+def _ordered(items: Sequence[Any], order: Order) -> Sequence[Any]:
+    return random.Random(0).sample(items, min(len(items), _MOST_DRAWN)) if order == "random" else items

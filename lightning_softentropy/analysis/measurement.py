@@ -40,8 +40,15 @@ class Measurement:
         with private_randomness(self.runtime.device, settings.seed):
             self.labels = label(self.whole, settings)
         options = {"seed": settings.seed, "min_count": settings.min_count}
-        plan = Plan(self.labels.rows, probe.num_positions, sequences=self.labels.sequences, **options)
+        plan = Plan(
+            self.labels.rows,
+            probe.num_positions,
+            counted=self.labels.counted,
+            sequences=self.labels.sequences,
+            **options,
+        )
         _check_sets(plan)
+        self.thin_sets = [name for name, index in plan.sets.items() if plan.blocks[index].evidence.is_too_little]
 
         points = [
             {prefix: self._points(prefix, view, layer) for prefix, view in settings.views().items()}
@@ -100,7 +107,6 @@ class Measurement:
         ranks = self.runtime.ranks
         values: list[dict[str, dict[str, Tensor]]] = []
         variations: list[dict[str, Tensor]] = []
-        spreads = []
         try:
             for slots in self._passes:
                 ranks.together(lambda slots=slots: self._fill(slots, progress))  # type: ignore[misc]
@@ -108,12 +114,12 @@ class Measurement:
                     views = self.metrics[slot]
                     values.append({prefix: metric.compute() for prefix, metric in views.items()})
                     variations.append({name: views[""].label_variation(name) for name in self.labels.rows if by_label})
-                    spreads.append(float(views[""]._rows.gap[0].mean()) / self._widest_spread(views[""]))  # type: ignore[union-attr]
                     self._reset([slot])
         finally:
             self._reset(list(range(len(self.layers))))
         names = [layer.name for layer in self.layers]
-        report = summarise(names, values, self.probe.num_positions, spreads)
+        fixed = [prefix for prefix, view in self.settings.views().items() if view.points is not None]
+        report = summarise(names, values, self.probe.num_positions, fixed)
         for name in variations[0]:
             count, adjusted, plugin = torch.stack([variations[slot][name] for slot in in_summary(names)]).mean(0)
             report.label_values[name] = {
@@ -123,11 +129,6 @@ class Measurement:
                 "plugin/variation": plugin.tolist(),
             }
         return report
-
-    def _widest_spread(self, metric: FixedTextStructure) -> float:
-        if self.settings.scale == "calibrated":
-            return 1.0
-        return min(self.settings.scale**2 / (2 * metric.points.shape[1] * math.log(metric.shape[1])), 1.0)
 
     def _reset(self, slots: list[int]) -> None:
         for slot in slots:

@@ -69,6 +69,10 @@ class Probe:
     def batches(self) -> list[Batch]:
         return [piece.batch for piece in self.pieces]
 
+    def clear(self) -> None:
+        """Forget the batches, and keep what was learnt of the model."""
+        self.pieces, self.num_positions = [], 0
+
     def extend(self, batches: Iterable[Batch]) -> None:
         """Take batches until the probe is full, and read no further."""
         stream: Iterator[Batch] = iter(batches)

@@ -1,7 +1,7 @@
 """The result of a measurement."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +10,14 @@ from torch import Tensor
 
 from ..functional.geometry import GEOMETRY
 from ..functional.labels import ngram_order
+from ..functional.tables.chance import REPLICATES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+DEFINITION = 2  # of the plain keys; 1 is that of 0.1.0
+_MARGIN = 1.2  # fitted: labels that share a row of text are not independent, and a few draws understate noise
 
 
 @dataclass
@@ -22,13 +26,12 @@ class Report:
 
     Attributes:
         summary: Each key's mean over the layers, without layer 0 (the embeddings) unless there is no other.
-        stderr: The standard error that the choice of points gives each mean. NaN with a single set of points.
+        stderr: The standard error of each mean: from the text, the shuffles and the points, or for ``plugin/`` keys
+            from the points alone. NaN with ``num_draws=1``.
         layers: Each layer's values, from layer 0.
         layer_stderr: Their standard errors.
         layer_names: Each layer's index or module name.
         num_positions: How many positions of text were measured.
-        spreads: Each layer's entropy minus the mean entropy of single assignments, over the most that its width and
-            the scale allow. It is 0 if all vectors point one way.
         label_values: What :meth:`label_variation` reads.
     """
 
@@ -38,7 +41,6 @@ class Report:
     layer_stderr: list[dict[str, float]] = field(repr=False)
     layer_names: list[str]
     num_positions: int
-    spreads: list[float] = field(default_factory=list, repr=False)
     label_values: dict[str, dict[str, list[Any]]] = field(default_factory=dict, repr=False)
 
     def table(self) -> "DataFrame":
@@ -82,24 +84,42 @@ def in_summary(names: Sequence[str]) -> list[int]:
 
 
 def summarise(
-    names: list[str], views: Sequence[Mapping[str, Mapping[str, Tensor]]], num_positions: int, spreads: list[float]
+    names: list[str], views: Sequence[Mapping[str, Mapping[str, Tensor]]], num_positions: int, fixed: Collection[str]
 ) -> Report:
-    """Average each layer's ``{prefix: {key: a value for each set of points}}``."""
-    layers: list[dict[str, float]] = [{} for _ in names]
-    errors: list[dict[str, float]] = [{} for _ in names]
-    for layer, error, own in zip(layers, errors, views, strict=True):
-        for prefix, values in own.items():
-            keys = [key for key in values if key not in GEOMETRY]
-            draws = torch.stack([values[key].reshape(-1) for key in keys]).cpu()
-            count = draws.shape[1]
-            spread = draws.std(1) / math.sqrt(count) if count > 1 else draws[:, 0] * math.nan
-            layer.update(zip([prefix + key for key in keys], draws.mean(1).tolist(), strict=True))
-            error.update(zip([prefix + key for key in keys], spread.tolist(), strict=True))
-        exact = {key: float(value) for key, value in own[""].items() if key in GEOMETRY}
-        layer.update(exact)
-        error.update(dict.fromkeys(exact, 0.0))
+    """Average each layer's ``{prefix: what its Metric gave}``. The views in ``fixed`` have the user's own points."""
+    report = Report({}, {}, [{} for _ in names], [{} for _ in names], names, num_positions)
     used = in_summary(names)
-    summary = {key: sum(layers[slot][key] for slot in used) / len(used) for key in layers[0]}
-    # Each layer has points of its own, so their errors are independent.
-    stderr = {key: math.hypot(*(errors[slot][key] for slot in used)) / len(used) for key in layers[0]}
-    return Report(summary, stderr, layers, errors, names, num_positions, spreads)
+    for prefix, first in views[0].items():
+        for form in (False, True):
+            keys = [key for key in first if key.startswith("plugin/") == form and key not in GEOMETRY]
+            shape = (len(keys), 1 if form else 1 + REPLICATES, -1)
+            tables = [torch.stack([own[prefix][key] for key in keys]).reshape(shape).cpu() for own in views]
+            keys = [prefix + key for key in keys]
+            for slot, table in enumerate(tables):
+                _add(report.layers[slot], report.layer_stderr[slot], keys, [table], prefix in fixed)
+            _add(report.summary, report.stderr, keys, [tables[slot] for slot in used], prefix in fixed)
+    for key in GEOMETRY:
+        if key in views[0][""]:
+            for slot, own in enumerate(views):
+                report.layers[slot][key], report.layer_stderr[slot][key] = float(own[""][key]), 0.0
+            report.summary[key], report.stderr[key] = sum(report.layers[s][key] for s in used) / len(used), 0.0
+    return report
+
+
+def _add(
+    values: dict[str, float], errors: dict[str, float], keys: list[str], layers: list[Tensor], fixed: bool
+) -> None:
+    """Note the mean and the standard error of some layers' ``(keys, 1 + replicates, sets of points)``.
+
+    Each layer has points of its own, so their errors are independent. A replicate is the same text in every layer.
+    """
+    means = torch.stack([layer.mean(2) for layer in layers]).mean(0)
+    has_replicates, sets = means.shape[1] > 1, min(layer.shape[2] for layer in layers)
+    if sets > 1:
+        variance = sum(layer[:, 0].var(1) / layer.shape[2] for layer in layers) / len(layers) ** 2
+    else:
+        variance = torch.full_like(means[:, 0], 0.0 if fixed and has_replicates else math.nan)
+    if has_replicates:
+        variance = _MARGIN**2 * (variance + (means[:, 1:] - means[:, :1]).square().mean(1))
+    values.update(zip(keys, means[:, 0].tolist(), strict=True))
+    errors.update(zip(keys, (variance**0.5).tolist(), strict=True))

@@ -39,7 +39,9 @@ def analyze(
     labels: Annotated[str | None, Option(help=f"Label sets. Default: {_NGRAMS}, and pos for CoNLL-U.")] = None,
     context: Annotated[Context, Option(help="The side to which n-grams extend.")] = Context.left,
     num_points: Annotated[int, Option(min=2, help="Points on the sphere.")] = 50,
-    scale: Annotated[str, Option(help="Softmax scale: a number, 'calibrated', or 'inf' for hard bins.")] = "100",
+    scale: Annotated[
+        str | None, Option(help="A number, 'calibrated' or 'inf'. Default: calibrated, and 100 for plugin/ keys.")
+    ] = None,
     subspace_dim: Annotated[int, Option(min=0, help="Width of the subspace view's slices; 0 leaves it out.")] = 32,
     num_draws: Annotated[int, Option(min=1, help="Sets of points to average.")] = 4,
     min_count: Annotated[int, Option(min=1, help="Leave rarer labels out of variation and regularity.")] = 1,
@@ -57,7 +59,7 @@ def analyze(
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run a model's own code.")] = False,
 ) -> None:
     """Measure models on one text, and compare them in tables and figures."""
-    scale = _checked_scale(scale)
+    scale = None if scale is None else _checked_scale(scale)
 
     from ..functional.labels import ngram_order
     from .io.corpora import read_corpus

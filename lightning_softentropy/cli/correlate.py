@@ -34,11 +34,13 @@ def correlate(
 
     from ..reporting.statistics import correlations, with_level_sums
     from ..reporting.studies import save_figure, scores_figure
+    from .io.results import note_definition
     from .io.scores import read_numbers
     from .io.tables import write_csv
 
     summary = summary / "summary.csv" if summary.is_dir() else summary
     out = out or summary.parent / "correlations"
+    note_definition(summary.parent)
     measures, tasks = _matched(read_numbers(summary), read_numbers(scores, model_column), summary, scores)
     measures = _selected(with_level_sums(measures), measure or ["*"])
 

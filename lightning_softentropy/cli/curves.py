@@ -18,10 +18,11 @@ def curves(
     """Average the monitor's curves over runs, with 95% bands and trends."""
     from ..reporting.statistics import curve_trends, mean_curves
     from ..reporting.studies import curves_figure, save_figure
-    from .io.events import read_runs
+    from .io.events import check_definitions, read_runs
     from .io.tables import write_csv
 
     runs = read_runs(logdirs, prefix)
+    check_definitions(runs)
     for name, run in runs.items():
         note(f"{name}: {len(run)} measurements, steps {run.index[0]} to {run.index[-1]}")
         if run.isna().any(axis=None):

@@ -16,7 +16,7 @@ from .console import UserError, first_line, is_first_process, note, report_error
 from .io.batching import for_decoder, make_batches
 from .io.corpora import Corpus
 from .io.models import Source, context_length, find_models, load_model, load_tokenizer
-from .io.results import Result, ResultFolder, extreme_labels
+from .io.results import Result, ResultFolder, extreme_labels, note_definition
 from .presenting import draw_figures, show_summary
 
 
@@ -32,7 +32,7 @@ class StudyOptions:
     labels: str
     context: str
     num_points: int
-    scale: str
+    scale: str | None
     subspace_dim: int
     num_draws: int
     min_count: int
@@ -86,6 +86,7 @@ class Study:
                 continue
             note(f"{heading}: its files have changed, so it is measured again" if saved[name] else heading)
             try:
+                folder.check_can_add(name)
                 done[name] = result = self._measure(source, fabric)
             except UserError as error:
                 fail(error)
@@ -101,11 +102,13 @@ class Study:
         if results:
             folder.write_tables(results)
             show_summary(results)
+            note_definition(out)
             if figures:
                 draw_figures(results, out / "figures")
             if others := folder.num_saved() - len(results):
                 note(f"{others} earlier result(s) in {out / 'models'} are not in the tables. Name them to add them.")
-            note(f"Wrote {out / 'summary.csv'}, with the other tables{' and the figures' * figures} beside it.")
+            beside = "the other tables and the figures" if figures else "the other tables"
+            note(f"Wrote {out / 'summary.csv'}, with {beside} beside it.")
         if failures:
             raise typer.Exit(1)
 
@@ -131,6 +134,7 @@ class Study:
             if not model.config.is_encoder_decoder or getattr(model.config, "decoder_start_token_id", None) is None:
                 raise UserError(f"--decoder needs an encoder-decoder model with a start token, unlike {source.name}.")
             batches = [for_decoder(batch, model.config.decoder_start_token_id) for batch in batches]
+        scale: Any = settings.scale if settings.scale in (None, "calibrated") else float(str(settings.scale))
         try:
             report = analyze(
                 model.to(fabric.device),
@@ -145,7 +149,7 @@ class Study:
                 memory_budget=settings.memory_budget * 10**6,
                 decoder=settings.decoder,
                 num_points=settings.num_points,
-                scale="calibrated" if settings.scale == "calibrated" else float(settings.scale),
+                scale=scale,
                 subspace_dim=settings.subspace_dim or None,
                 seed=settings.seed,
             )

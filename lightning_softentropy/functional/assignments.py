@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .calibration import calibrated_scale
+from .distributions import softly
 from .numerics import product, to_device, without_autocast, working_dtype
 from .points import unit
 
@@ -85,18 +86,23 @@ class _Logits(torch.autograd.Function):
         return grad_z, grad_points, None, None
 
 
-def assign_tiles(
-    z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None = None, draws: int = 1
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yield ``(rows, assignments)`` for ``(positions, dim)`` vectors, a tile at a time.
+def factor_of(scale: Scale, width: int, num_points: int) -> float:
+    """Return the number that a scale stands for, in slices of some width."""
+    if not isinstance(scale, str):
+        return scale
+    return calibrated_scale(width, num_points) if width > 1 else math.inf  # a line has only two directions
 
-    ``points`` are unit points on z's device, with ``draws`` sets side by side on their last axis. Assignments are
+
+def cosine_tiles(
+    z: Tensor, points: Tensor, mask: Tensor | None = None, draws: int = 1, factor: float = 1.0
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield ``(rows, factor * cosines)`` for ``(positions, dim)`` vectors, a tile at a time.
+
+    ``points`` are unit points on z's device, with ``draws`` sets side by side on their last axis. Cosines are
     ``(rows, slices * draws, num_points)``, and 0 for masked rows. Tiles keep the work in the CPU's cache, and bound
     the memory on any device.
     """
     slices, width, columns = points.shape
-    num_points = columns // draws
-    factor = calibrated_scale(width, num_points) if scale == "calibrated" else scale
     points = points.to(working_dtype(z))
     size = max((2**22 if z.device.type == "cpu" else 2**25) // (slices * (width + 4 * columns)), 1)
     # Backward joins the tiles' gradients, and that copy is only worth it if it spares larger temporary ones.
@@ -104,21 +110,23 @@ def assign_tiles(
         size = max(len(z), 1)
     for index, tile in enumerate(z.split(size) if size < len(z) else [z]):
         rows = slice(index * size, index * size + len(tile))
-        keep = None if mask is None else mask[rows]
-        logits = _Logits.apply(tile, points, 1.0 if factor == math.inf else factor, keep)
-        logits = logits.reshape(len(logits), slices * draws, num_points)
-        if factor == math.inf:
-            nearest = (logits == logits.amax(-1, keepdim=True)) + 0 * logits  # keeps the dtype, the graph and NaN
-            p = nearest / nearest.sum(-1, keepdim=True)
-        else:
-            p = logits.softmax(-1)
-        yield rows, p if keep is None else p * keep[:, None, None]
+        scaled = _Logits.apply(tile, points, factor, None if mask is None else mask[rows])
+        yield rows, scaled.reshape(len(scaled), slices * draws, columns // draws)
 
 
-def assign(z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None = None) -> Tensor:
-    """Join the tiles of ``assign_tiles``."""
-    tiles = [p for _, p in assign_tiles(z, points, scale, mask)]
-    return tiles[0] if len(tiles) == 1 else torch.cat(tiles)
+def assign_tiles(z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    """Yield ``(rows, assignments)`` as :func:`cosine_tiles` does cosines. Masked rows are 0."""
+    factor = factor_of(scale, *points.shape[1:])
+    early, late = (1.0, factor) if factor == math.inf else (factor, 1.0)  # the product applies a finite one for free
+    for rows, scaled in cosine_tiles(z, points, mask, factor=early):
+        p = softly(scaled, late)
+        yield rows, p if mask is None else p * mask[rows, None, None]
+
+
+def joined_tiles(tiles: Iterator[tuple[slice, Tensor]]) -> Tensor:
+    """Join the tiles of cosines or assignments."""
+    parts = [part for _, part in tiles]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 @torch.compiler.disable
@@ -135,4 +143,4 @@ def soft_assign(z: Tensor, points: Tensor, scale: Scale = 100.0) -> Tensor:
     slices, width, num_points = points.shape
     flat, _ = flatten_positions(z, None, slices * width)
     points = unit(to_device(points, z.device).to(working_dtype(z)))
-    return assign(flat, points, scale).reshape(*z.shape[:-1], slices, num_points)
+    return joined_tiles(assign_tiles(flat, points, scale)).reshape(*z.shape[:-1], slices, num_points)

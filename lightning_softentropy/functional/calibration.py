@@ -1,7 +1,18 @@
-"""The scale that makes soft entropies of different widths comparable."""
+"""The scale and the unit that make soft entropies of different widths comparable."""
 
+import hashlib
 import math
-from functools import cache
+from functools import cache, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .distributions import shannon, softly
+from .numerics import product
+
+_MOST_KNOWN_GAPS = 4096
+_known_gaps: dict[tuple[object, ...], list[float]] = {}
 
 
 @cache
@@ -29,3 +40,36 @@ def calibrated_scale(dim: int, num_points: int = 50) -> float:
     guess = math.log(2 * dim * math.log(num_points)) / 2
     with mpmath.workdps(30):
         return float(mpmath.exp(mpmath.findroot(excess, guess, tol=1e-20)))
+
+
+def isotropic_gap(points: Tensor, scale: float) -> Tensor:
+    """Return the gap of isotropic vectors, in nats, for each of ``(slices, slice width, num_points)`` unit points.
+
+    The gap is H(mean assignment) - mean H(assignment). It is about 0.54 log B at the calibrated scale.
+    """
+    points = points.detach().to("cpu", torch.float32).contiguous()
+    key = (hashlib.blake2b(points.numpy().data).digest(), points.shape, scale)
+    if key not in _known_gaps:
+        if len(_known_gaps) > _MOST_KNOWN_GAPS:
+            _known_gaps.clear()
+        _known_gaps[key] = _sampled_gaps(points, scale)
+    return torch.tensor(_known_gaps[key], dtype=torch.float64, device="cpu")
+
+
+def _sampled_gaps(points: Tensor, scale: float) -> list[float]:
+    vectors = _isotropic_vectors(*points.shape[1:])
+    gaps = []
+    for coordinates in torch.linalg.qr(points.double(), mode="r").R.float():
+        p = softly(product(vectors, coordinates), scale)
+        gaps.append(float(shannon(p.mean(0, dtype=torch.float64)) - shannon(p).mean(dtype=torch.float64)))
+    return [gap * math.log(points.shape[2]) for gap in gaps]
+
+
+@lru_cache(maxsize=4)
+def _isotropic_vectors(width: int, num_points: int) -> Tensor:
+    """Return unit vectors' coordinates in the span of the points. The rest only adds length, so width costs nothing."""
+    rank, count = min(width, num_points), max(8192, 32 * num_points)
+    generator = np.random.default_rng(0)
+    inside = generator.standard_normal((count, rank))
+    outside = generator.chisquare(width - rank, (count, 1)) if width > rank else 0.0
+    return torch.from_numpy(inside / np.sqrt((inside**2).sum(1, keepdims=True) + outside)).float()

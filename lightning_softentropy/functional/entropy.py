@@ -1,26 +1,14 @@
 """Soft entropy."""
 
-import math
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from .assignments import Scale, assign_tiles, flatten_positions
+from .distributions import entropy_of_sum
 from .estimator import Estimator, EstimatorOptions
 from .numerics import sum_dtype, working_dtype
-
-
-def shannon(p: Tensor) -> Tensor:
-    """Return the entropy of distributions on the last axis, over its maximum. Zeros give finite gradients."""
-    logs = p.clamp_min(torch.finfo(p.dtype).tiny)
-    return (logs.log() * p if p.requires_grad else logs.log_().mul_(p)).sum(-1) / -math.log(p.shape[-1])
-
-
-def entropy_of_sum(total: Tensor) -> Tensor:
-    """Return the entropy of the mean assignment, given the assignments' sum. It is 0 where there were none."""
-    count = total.sum(-1, keepdim=True)
-    return shannon(total / count.masked_fill(count == 0, 1.0))
 
 
 def assignment_sum(z: Tensor, points: Tensor, scale: Scale, mask: Tensor | None) -> Tensor:
@@ -42,5 +30,5 @@ def soft_entropy(z: Tensor, mask: Tensor | None = None, **options: Unpack[Estima
     """
     estimator = Estimator(**options)
     z, mask = flatten_positions(z, mask)
-    total = assignment_sum(z, estimator.points_for(z), estimator.scale, mask)
+    total = assignment_sum(z, estimator.points_for(z), estimator.plugin_scale, mask)
     return entropy_of_sum(total).mean().to(working_dtype(z))

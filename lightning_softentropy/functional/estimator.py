@@ -7,16 +7,18 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from .assignments import Scale, check_points, check_scale
+from .assignments import Scale, check_points, check_scale, factor_of
 from .numerics import to_device, working_dtype
 from .points import count_slices, sample_points, unit
+
+PAPERS_SCALE = 100.0
 
 
 class EstimatorOptions(TypedDict, total=False):
     """The keyword arguments of :class:`Estimator`."""
 
     num_points: int
-    scale: Scale
+    scale: Scale | None
     subspace_dim: int | None
     seed: int
     points: Tensor | None
@@ -29,19 +31,20 @@ class Estimator:
     Args:
         num_points: Points on the sphere of each slice.
         scale: The cosines' factor in the softmax, ``"calibrated"``, or ``math.inf`` for the nearest point.
+            By default it is 100 in the paper's form, and calibrated in the adjusted one.
         subspace_dim: Width of the contiguous slices that are measured alone and then averaged.
         seed: Seed of the points and the shuffles.
         points: One's own points, ``(slices, slice width, num_points)``, in place of drawn ones.
     """
 
     num_points: int = 50
-    scale: Scale = 100.0
+    scale: Scale | None = None
     subspace_dim: int | None = None
     seed: int = 0
     points: Tensor | None = None
 
     def __post_init__(self) -> None:
-        check_scale(self.scale)
+        check_scale(self.plugin_scale)
         if self.num_points < 2:
             raise ValueError(f"num_points must be at least 2, got {self.num_points}.")
         if self.subspace_dim is not None and self.subspace_dim < 1:
@@ -53,6 +56,15 @@ class Estimator:
                     f"The points' slices are {self.points.shape[1]} wide but subspace_dim={self.subspace_dim}. "
                     "Leave subspace_dim out: the points' shape sets it."
                 )
+
+    @property
+    def plugin_scale(self) -> Scale:
+        return PAPERS_SCALE if self.scale is None else self.scale
+
+    def factors(self, points: Tensor) -> tuple[float, float]:
+        """Return the scale of the paper's form and of the adjusted one, as numbers, for a set of points."""
+        adjusted: Scale = "calibrated" if self.scale is None else self.scale
+        return factor_of(self.plugin_scale, *points.shape[1:]), factor_of(adjusted, *points.shape[1:])
 
     def shape(self, dim: int) -> tuple[int, int]:
         """Return ``(slices, num_points)`` for vectors of width ``dim``, or raise if they cannot be measured."""

@@ -30,7 +30,7 @@ class EstimatorMetric(Metric):
         dim: int,
         *,
         num_points: int = 50,
-        scale: Scale = 100.0,
+        scale: Scale | None = None,
         subspace_dim: int | None = None,
         seed: int = 0,
         points: Tensor | None = None,
@@ -49,7 +49,7 @@ class EstimatorMetric(Metric):
         """Put the options in the state, so that no collection, merge or checkpoint can mix different ones."""
         estimator = self.estimator
         points = estimator.seed if estimator.points is None else estimator.points.tolist()
-        scale = estimator.scale if isinstance(estimator.scale, str) else float(estimator.scale)
+        scale = estimator.plugin_scale if isinstance(estimator.plugin_scale, str) else float(estimator.plugin_scale)
         self._add_signature(repr((self.dim, self.shape, scale, points, more)).encode())
 
     def _add_signature(self, options: bytes) -> None:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..functional.assignments import flatten_positions
-from ..functional.entropy import assignment_sum, entropy_of_sum
+from ..functional.distributions import entropy_of_sum
+from ..functional.entropy import assignment_sum
 from ..functional.numerics import sum_dtype, working_dtype
 from .base import EstimatorMetric
 
@@ -38,7 +39,7 @@ class SoftEntropy(EstimatorMetric):
     def update(self, z: Tensor, mask: Tensor | None = None) -> None:
         """Add ``(..., dim)`` vectors, where ``mask`` is not 0."""
         z, mask = self._check(z, mask)
-        total = assignment_sum(z, self.estimator.points_for(z), self.estimator.scale, mask)
+        total = assignment_sum(z, self.estimator.points_for(z), self.estimator.plugin_scale, mask)
         self.total = self.total + total.to(self.total)
         self.result_dtype = working_dtype(z)
 

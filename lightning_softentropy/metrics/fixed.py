@@ -7,15 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..functional.assignments import assign, assign_tiles, flatten_positions
+from ..functional.assignments import cosine_tiles, flatten_positions, joined_tiles
+from ..functional.calibration import isotropic_gap
 from ..functional.geometry import geometry as geometry_of
 from ..functional.geometry import moments
 from ..functional.labels import flatten_labels
 from ..functional.numerics import sum_dtype, to_device, working_dtype
 from ..functional.points import unit
-from ..functional.structure import check_min_count, structure_of_assignments
-from ..functional.tables.measures import label_variation, measures
-from ..functional.tables.plan import Plan
+from ..functional.repeats import first_occurrences_in
+from ..functional.structure import averaged, both_forms, check_min_count, structure_of_cosines
+from ..functional.tables.adjusted import Gaps, adjusted_measures, label_variation, read_gaps
+from ..functional.tables.chance import REPLICATES
+from ..functional.tables.plan import Plan, arrays
+from ..functional.tables.plugin import plugin_measures
 from ..functional.tables.rows import Rows, accumulate, new_table, read_rows
 from .base import EstimatorMetric
 
@@ -40,7 +44,8 @@ class FixedTextStructure(EstimatorMetric):
         points: One set of points, or several sets whose values are averaged.
         min_count: Labels seen less often stay out of variation and regularity.
         geometry: Also give ``mean_cosine`` and ``effective_rank``.
-        average: With False, each measure has a value for every slice and set of points.
+        average: With False, a ``plugin/`` key has a value for each slice and set of points. A plain key has a row of
+            these, and then 32 rows of what they might have been on other text.
         options: The estimator's options, and those of any torchmetrics Metric.
     """
 
@@ -69,13 +74,15 @@ class FixedTextStructure(EstimatorMetric):
         drawn = self.estimator.points_for(torch.empty(0, dim, dtype=torch.float32, device="cpu"))
         others = [unit(more.detach().cpu().float()) for more in sets[1:] if more is not None]
         self.points = torch.cat([drawn.detach(), *others], -1)  # (slices, slice width, draws * num_points)
-        described = repr((self.estimator.scale, geometry, self.plan.digest)).encode()
-        self._add_signature(described + self.points.numpy().tobytes())
+        self.scales = self.estimator.factors(drawn)
+        self._by_slice = self.points.unflatten(2, (self.num_draws, -1)).transpose(1, 2).flatten(0, 1)
+        self._unit = isotropic_gap(self._by_slice, self.scales[1])
+        self._add_signature(repr((self.scales, geometry)).encode() + self.plan.digest() + self.points.numpy().tobytes())
         # The sums are made on first use, so that a Metric that has been reset takes no memory.
         for name in ("table", "moments"):
             self.add_state(name, torch.zeros(0, dtype=sum_dtype(self.device)), dist_reduce_fx="sum")
         self.add_state("seen", torch.zeros((), dtype=torch.long, device="cpu"), dist_reduce_fx="sum")
-        self._rows: Rows | None = None  # of the latest compute
+        self._read: tuple[Rows, Gaps, dict[str, Tensor]] | None = None  # by the latest compute
 
     def _check(self, z: Tensor, start: int = 0) -> tuple[Tensor, slice]:
         z, _ = flatten_positions(z, None, self.dim)
@@ -96,9 +103,9 @@ class FixedTextStructure(EstimatorMetric):
         z = z.detach().to(self.device)
         self._allocate()
         self.points = to_device(self.points, self.device)
-        route = self.plan.route(positions, self.device)
-        for tile, p in assign_tiles(z, self.points, self.estimator.scale, draws=self.num_draws):
-            accumulate(self.table, route, tile, p)
+        routes = self.plan.routes(positions, self.device)
+        for tile, cosines in cosine_tiles(z, self.points, draws=self.num_draws):
+            accumulate(self.table, routes, tile, cosines, self.scales)
         if self.geometry:
             self.moments += moments(z)
         self.seen += len(z)
@@ -108,10 +115,9 @@ class FixedTextStructure(EstimatorMetric):
         """Add vectors to the state, and return the differentiable measures of their positions alone."""
         self.update(z, start)
         z, positions = self._check(z, start)
-        draws = self.points.to(z.device).chunk(self.num_draws, -1)
-        p = torch.cat([assign(z, points, self.estimator.scale) for points in draws], 1)
+        cosines = joined_tiles(cosine_tiles(z, self.points.to(z.device), draws=self.num_draws))
         labels = {name: rows[positions] for name, rows in self.plan.labels.items()}
-        return structure_of_assignments(p, labels, None, seed=self.plan.seed, min_count=self.plan.min_count)
+        return structure_of_cosines(cosines, self._by_slice, labels, None, self.estimator, self.plan.min_count)
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         if len(incoming_state["table"]):
@@ -134,10 +140,11 @@ class FixedTextStructure(EstimatorMetric):
                 f"The text has {self.plan.num_positions} positions, and {int(self.seen)} were given. "
                 "Give each once, and call reset() before the next pass."
             )
-        self._rows = read_rows(self.table)
-        values = measures(self.plan, self._rows)
-        if self.average:
-            values = {key: value.mean().to(self.result_dtype) for key, value in values.items()}
+        rows = read_rows(self.table)
+        gaps = read_gaps(self.plan, self.table, rows, self._unit, 0 if self.average else REPLICATES)
+        values = both_forms(plugin_measures(self.plan, rows), adjusted_measures(self.plan, gaps))
+        self._read = (rows, gaps, values)
+        values = averaged(values, self.result_dtype) if self.average else dict(values)
         if self.geometry:
             exact = geometry_of(self.moments, self.plan.num_positions)
             values |= {key: self.table.new_tensor(value) for key, value in exact.items()}
@@ -145,14 +152,17 @@ class FixedTextStructure(EstimatorMetric):
 
     def label_variation(self, name: str) -> Tensor:
         """After ``compute``, return the count, variation and plug-in variation of a set's repeated labels."""
-        if self._rows is None:
+        if self._read is None:
             raise ValueError("Call compute() before label_variation().")
-        return label_variation(self.plan, self._rows, name)
+        (rows, gaps, values), block = self._read, self.plan.blocks[self.plan.sets[name]]
+        adjusted = label_variation(block, gaps, values[f"variation/{name}"][0])
+        variations = torch.stack([adjusted, rows.entropy[block.plugin]]).mean(2).cpu().double()
+        return torch.cat([block.counts[None], variations])[:, block.weights == 1]
 
     def reset(self) -> None:
         """Forget the vectors, and keep the labels."""
         super().reset()
-        self._rows = None
+        self._read = None
 
 
 def _plan(labels: Mapping[str, Tensor], seed: int, min_count: int) -> Plan:
@@ -161,4 +171,4 @@ def _plan(labels: Mapping[str, Tensor], seed: int, min_count: int) -> Plan:
         raise ValueError("labels is empty. For the entropy alone, use SoftEntropy.")
     num_positions = len(next(iter(labels.values())))
     rows = {name: tensor.cpu() for name, tensor in flatten_labels(labels, [num_positions]).items()}
-    return Plan(rows, num_positions, seed=seed, min_count=min_count)
+    return Plan(rows, num_positions, counted=first_occurrences_in(arrays(rows)), seed=seed, min_count=min_count)

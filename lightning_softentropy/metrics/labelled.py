@@ -1,28 +1,29 @@
 """Metrics for labels that are not known ahead."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..functional.assignments import assign, flatten_positions
+from ..functional.assignments import cosine_tiles, flatten_positions, joined_tiles
 from ..functional.labels import IGNORE, flatten_labels
 from ..functional.numerics import to_device
 from ..functional.points import Stream, derive_seed
-from ..functional.structure import check_min_count, structure_of_assignments
+from ..functional.structure import check_min_count, structure_of_cosines
 from .base import EstimatorMetric
 from .reservoir import Chunk, joined, lowest, merged
 
-_LISTS = ("assignments", "labels", "layouts", "tickets")
+_LISTS = ("cosines", "labels", "layouts", "tickets")
 
 
 class _LabelledMetric(EstimatorMetric):
-    """Keeps assignments and labels, a chunk an update, and does the label work in ``compute``."""
+    """Keeps cosines with the points and labels, a chunk an update, and does the label work in ``compute``."""
 
     _on_cpu = ("layouts",)
-    assignments: list[Tensor]  # (positions, slices, num_points)
+    cosines: list[Tensor]  # (positions, slices, num_points)
     labels: list[Tensor]  # (positions, columns): the label sets side by side
     layouts: list[Tensor]  # {set: its number of columns}, as JSON bytes
     tickets: list[Tensor]  # (positions,): random numbers, of which the lowest stay past the cap; inf where masked
@@ -64,18 +65,19 @@ class _LabelledMetric(EstimatorMetric):
     def update(self, z: Tensor, labels: Any, mask: Tensor | None = None) -> None:
         """Add ``(..., dim)`` vectors with their labels, where ``mask`` is not 0."""
         z, rows, mask = self._check(z, labels, mask)
-        p = assign(z, self.estimator.points_for(z), self.estimator.scale, mask)
+        cosines = joined_tiles(cosine_tiles(z, self.estimator.points_for(z), mask))
         seed = derive_seed(self.estimator.seed, Stream.SAMPLE, "tickets", self._chunks_seen)
         tickets = torch.rand(len(z), generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
         tickets = to_device(tickets, z.device)
         self._chunks_seen += 1
-        self.result_dtype = p.dtype
-        self._append(p, rows, tickets if mask is None else tickets.masked_fill(~mask, torch.inf))
+        self.result_dtype = cosines.dtype
+        self._append(cosines, rows, tickets if mask is None else tickets.masked_fill(~mask, torch.inf))
         self._bound()
 
-    def _append(self, p: Tensor, rows: Mapping[str, Tensor], tickets: Tensor) -> None:
-        columns = [p.new_empty(len(p), 0, dtype=torch.long), *(to_device(r, p.device) for r in rows.values())]
-        self.assignments.append(p)
+    def _append(self, cosines: Tensor, rows: Mapping[str, Tensor], tickets: Tensor) -> None:
+        none = cosines.new_empty(len(cosines), 0, dtype=torch.long)
+        columns = [none, *(to_device(labels, cosines.device) for labels in rows.values())]
+        self.cosines.append(cosines)
         self.labels.append(torch.cat(columns, 1))
         self.layouts.append(_encode(_layout(rows)))
         self.tickets.append(tickets)
@@ -85,14 +87,14 @@ class _LabelledMetric(EstimatorMetric):
         layouts = list(map(_decode, self.layouts))
         layout = _join_layouts(layouts)
         labels = [_rearranged(columns, own, layout) for columns, own in zip(self.labels, layouts, strict=True)]
-        chunks = list(map(Chunk, self.assignments, labels, self.tickets))
+        chunks = list(map(Chunk, self.cosines, labels, self.tickets))
         if not chunks:
             nothing = torch.empty(0, *self.shape, dtype=torch.float32, device=self.device)
             chunks = [Chunk(nothing, nothing.new_empty(0, 0, dtype=torch.long), nothing.new_empty(0))]
         return chunks, layout
 
     def _store(self, chunks: list[Chunk], layout: Mapping[str, int]) -> None:
-        self.assignments = [chunk.assignments for chunk in chunks]
+        self.cosines = [chunk.cosines for chunk in chunks]
         self.labels = [chunk.labels for chunk in chunks]
         self.tickets = [chunk.tickets for chunk in chunks]
         self.layouts = [_encode(layout) for _ in chunks]
@@ -110,7 +112,7 @@ class _LabelledMetric(EstimatorMetric):
         return {name: list(state) if isinstance(state, list) else state for name, state in self.metric_state.items()}
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
-        self.assignments = [p.detach() for p in self.assignments]
+        self.cosines = [chunk.detach() for chunk in self.cosines]
         for name in _LISTS:
             setattr(self, name, [*incoming_state[name], *getattr(self, name)])
             incoming_state[name] = []  # or it would keep alive the chunks that are about to be replaced
@@ -126,16 +128,25 @@ class _LabelledMetric(EstimatorMetric):
             highest = tickets.kthvalue(self.max_positions).values.clamp(max=1).to(home)
             chunks = [chunk.at(chunk.tickets <= highest) for chunk in chunks]
         whole = joined(chunks)
-        self._store([whole._replace(assignments=whole.assignments.float())], layout)
+        self._store([whole._replace(cosines=whole.cosines.float())], layout)
         for name in _LISTS:
             parts = dist_sync_fn(getattr(self, name)[0].to(wire), group=process_group or self.process_group)
             setattr(self, name, [part.to(home) for part in parts])
 
     def _measure(self) -> dict[str, Tensor]:
         chunks, layout = self._chunks()
-        p, columns, tickets = joined(lowest(chunks, self.max_positions))
+        cosines, columns, tickets = joined(lowest(chunks, self.max_positions))
         rows = dict(zip(layout, columns.split(list(layout.values()), 1), strict=True))
-        return structure_of_assignments(p, rows, tickets.isfinite(), seed=self.estimator.seed, min_count=self.min_count)
+        points = self.estimator.points_for(cosines.new_empty(0, self.dim))
+        in_order = len(tickets) < self.max_positions
+        return structure_of_cosines(cosines, points, rows, tickets.isfinite(), self.estimator, self.min_count, in_order)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}assignments" in state_dict:  # 0.1.0 kept these; their logs are the cosines, but for a constant
+            scale, _ = self.estimator.factors(self.estimator.points_for(torch.empty(0, self.dim)))
+            logs = [p.clamp_min(torch.finfo(p.dtype).tiny).log() for p in state_dict.pop(f"{prefix}assignments")]
+            state_dict[f"{prefix}cosines"] = [chunk if scale == math.inf else chunk / scale for chunk in logs]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _rearranged(columns: Tensor, layout: Mapping[str, int], wanted: Mapping[str, int]) -> Tensor:
@@ -214,7 +225,7 @@ class Regularity(_OneMeasure):
 
 
 class Variation(_OneMeasure):
-    """The plain mean of the labels' entropies. ``adjusted=False`` gives the paper's plug-in form."""
+    """How much a label's vectors differ, in the mean. ``adjusted=False`` gives the paper's plug-in form."""
 
     key = "variation"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 class Chunk(NamedTuple):
     """Some positions of the sample."""
 
-    assignments: Tensor
+    cosines: Tensor
     labels: Tensor
     tickets: Tensor
 

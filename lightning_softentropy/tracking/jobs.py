@@ -5,6 +5,8 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
+from ..analysis.report import DEFINITION
+
 TAG = "run"  # of the note in event files
 
 
@@ -20,6 +22,7 @@ class Job:
     step: int  # at which it starts
     run: str = field(default_factory=new_id)
     id: str = field(default_factory=new_id)
+    definition: int = DEFINITION  # of the plain keys that it logs
     parent: str | None = None  # the job that wrote its checkpoint
     # A parent of format 1 has no id, and is known by a point that it logged: its step and entropy.
     parent_point: tuple[int, float] | None = None

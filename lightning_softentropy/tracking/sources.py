@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ..analysis.labels import label
-from ..analysis.loaders import reading
+from ..analysis.loaders import Order, reading
 from ..analysis.measurement import Measurement
 from ..analysis.options import Settings
 from ..analysis.probe import Probe, empty_probe
@@ -60,25 +60,26 @@ class ProbeSource:
 
     def _read(self) -> None:
         if self.given is not None:
-            self._extend_from(self.given, "validation", shuffle=False)
+            self._extend_from(self.given, "validation", "own")
             if not self._probe.pieces:
                 raise empty_probe()
             return
-        # Validation data is often sorted by the very labels that a user asks about.
-        own_labels = len(self.settings.label_sources()) > len(self.settings.ngram_names())
         with self.loop.data() as (data, origin):
             try:
-                self._extend_from(data, origin, shuffle=own_labels)
+                self._extend_from(data, origin, "random")
+                if self._probe.pieces and not self._probe.is_full:  # all of it is measured, so as `analyze` would
+                    self._probe.clear()
+                    self._extend_from(data, origin, "sorted")
             except _Unreadable as error:
                 self._probe, self.unreadable = self._new_probe(), str(error)
 
-    def _extend_from(self, data: Any, origin: Origin, shuffle: bool) -> None:
+    def _extend_from(self, data: Any, origin: Origin, order: Order) -> None:
         """Rank 0 reads for all."""
         ranks = self.loop.runtime.ranks
         with ExitStack() as stack:
             stream: Iterator[Any] = iter(())
             if ranks.rank == 0 and data is not None:
-                stream = stack.enter_context(reading(data, given=self.given is not None, shuffle=shuffle))
+                stream = stack.enter_context(reading(data, given=self.given is not None, order=order))
             batches = ranks.pooled(Batch(content, origin, loader) for loader, content in stream)
             self._probe.extend(map(self.loop.prepare, batches if self.given is not None else _or_unreadable(batches)))
 

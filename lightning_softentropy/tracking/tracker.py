@@ -20,7 +20,7 @@ from .stored import batches_of_format_1, load_probe, save_probe
 
 _log = logging.getLogger("lightning.pytorch.softentropy")
 
-COLLAPSED = 0.005  # a layer whose spread is below this has collapsed; see docs/monitor.md
+COLLAPSED = 0.005  # a layer whose entropy is below this has collapsed; see docs/monitor.md
 
 
 class Tracker:
@@ -190,8 +190,8 @@ class Tracker:
     def _record(self, step: int, report: Report, log: bool) -> None:
         self.first, self.last = self.first or report, report
         self.history.add(step, report)
-        for name, layer, spread in zip(report.layer_names, report.layers, report.spreads, strict=True):
-            if spread < COLLAPSED:
+        for name, layer in zip(report.layer_names, report.layers, strict=True):
+            if layer["entropy"] < COLLAPSED:
                 self._warn(
                     "collapse",
                     f"Layer {name} has collapsed at step {step}: its vectors all point the same way (entropy "
@@ -229,7 +229,7 @@ class Tracker:
     def _description(self) -> str:
         """Return the options that the values depend on."""
         s = self.settings
-        scale = s.scale if isinstance(s.scale, str) else float(s.scale)
+        scale = s.scale if s.scale is None or isinstance(s.scale, str) else float(s.scale)
         points = None if s.points is None else fingerprint([s.points.detach().cpu()])
         layers = s.layers if s.layers is None or isinstance(s.layers, int | str) else list(s.layers)
         estimator = (s.num_points, scale, s.subspace_dim, s.seed, points, s.num_draws, s.min_count)

@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from ...tracking.jobs import TAG, Job
-from ..console import UserError, note
+from ..console import UserError, note, quoted, warn
 
 _GROUPS = {"": "", "_plugin": "plugin/", "_subspace": "subspace/"}
 
@@ -54,6 +54,18 @@ def read_runs(logdirs: Sequence[Path], prefix: str) -> dict[str, pd.DataFrame]:
     return {name: table for name, table in sorted(runs.items()) if len(table) > 1}
 
 
+def check_definitions(runs: Mapping[str, pd.DataFrame]) -> None:
+    """Refuse runs whose plain keys mean different things, and say so if all mean what they did in 0.1.0."""
+    old = [name for name, table in runs.items() if table.attrs["definition"] == 1]
+    if old and len(old) < len(runs):
+        raise UserError(
+            f"{quoted(old)} hold values of 0.1.0's definition, which cannot be compared with the other runs'. Give "
+            "these by themselves, or measure their checkpoints again with `softentropy analyze`."
+        )
+    if old:
+        note("These are values of 0.1.0's definition, which depend on the width.")
+
+
 def _lines(parts: list[_Part]) -> list[list[_Part]]:
     """Return each run's jobs, from its first to its latest."""
     lines: dict[_Part, list[_Part]] = {}
@@ -81,12 +93,17 @@ def _parent(job: Job, earlier: list[_Part]) -> _Part | None:
 
 def _joined(name: str, line: list[_Part]) -> pd.DataFrame:
     table = pd.DataFrame(line[0].columns)
-    for part in line[1:]:
+    for before, part in pairwise(line):
         more = pd.DataFrame(part.columns)
         kept = table[table.index <= min([part.job.step, *(more.index - 1)])]
+        if part.job.definition != before.job.definition:
+            warn(f"{name} is left out before step {part.job.step}, where 0.1.0 logged values of its own definition.")
+            table = more
+            continue
         replaced = f", in place of {lost} later measurement(s)" if (lost := len(table) - len(kept)) else ""
         note(f"{part.folder} continues {name} from step {part.job.step}{replaced}.")
         table = pd.concat([kept, more])
+    table.attrs["definition"] = line[-1].job.definition
     return table.rename_axis("step")
 
 
@@ -99,7 +116,7 @@ def _read_folder(folder: Path, prefix: str) -> list[_Part]:
             continue
         key, value = item
         if not parts or step <= next(reversed(parts[-1].columns.get(key, {})), -1):
-            parts.append(_Part(folder, time, Job(step)))
+            parts.append(_Part(folder, time, Job(step, definition=1)))
         parts[-1].columns[key][step] = value
     return parts
 
@@ -122,7 +139,7 @@ def _item(value: Any, prefix: str) -> Job | tuple[str, float] | None:
         return Job.from_json(value.tensor.string_val[0].decode())
     elif value.tensor.string_val and f"{prefix}/resumed/text_summary".endswith(value.tag):  # the sentence of 0.1.0
         step, entropy, known_step = re.findall(r"(?:step|entropy) (\S+)", value.tensor.string_val[0].decode())
-        return Job(int(step), parent_point=(int(known_step), float(entropy)))
+        return Job(int(step), definition=1, parent_point=(int(known_step), float(entropy)))
     return None
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from ...analysis.report import Report
-from ..console import UserError
+from ..console import UserError, note
 from .tables import write_csv, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has the same files, with the plain keys as 0.1.0 defined them
 _MODEL_FACTS = ("model", "family", "run", "step", "parameters", "depth", "width", "max_length")
 _LABELS_AT_EACH_END = 20
 
@@ -57,6 +58,7 @@ class ResultFolder:
 
     def __init__(self, path: Path, settings: Mapping[str, Any], data: str) -> None:
         self.path = path
+        self.version = FORMAT_VERSION
         self._header: dict[str, Any] = {"format_version": FORMAT_VERSION, "data": data, "settings": dict(settings)}
         if path.exists() and not path.is_dir():
             raise UserError(f"--out {path} is a file. Give a folder.")
@@ -73,6 +75,9 @@ class ResultFolder:
     def _check_settings(self) -> None:
         saved = _read_json(self.path / "settings.json")
         old, changes = saved.get("settings", {}), []
+        self.version = saved["format_version"]
+        if self.version == 1 and self._header["settings"]["scale"] is None and old.get("scale") == "100.0":
+            old["scale"] = None  # the default of its time
         for key, value in self._header["settings"].items():
             if old.get(key) == value:
                 continue
@@ -84,6 +89,14 @@ class ResultFolder:
             raise UserError(
                 f"{self.path} holds results with other settings ({'; '.join(changes)}). "
                 "Use the same settings, or another --out."
+            )
+
+    def check_can_add(self, model: str) -> None:
+        """Refuse to put today's values beside those of another definition."""
+        if self.version != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} holds values of 0.1.0's definition, which those of {model} could not be compared with. "
+                "Measure all the models into another --out."
             )
 
     def num_saved(self) -> int:
@@ -98,6 +111,7 @@ class ResultFolder:
         try:
             del saved["format_version"]
             report = _replace(saved.pop("report"), lambda value: value is None, math.nan)
+            report.pop("spreads", None)  # of format 1
             return Result(**saved, report=Report(**report))
         except (KeyError, TypeError):
             raise UserError(f"{file} is damaged. Delete it to measure {model} again.") from None
@@ -108,6 +122,7 @@ class ResultFolder:
                 file.write(json.dumps(self._header, indent=2) + "\n")
         except FileExistsError:
             self._check_settings()
+        self.check_can_add(result.model)
         saved = {"format_version": FORMAT_VERSION, **asdict(result)}
         saved = _replace(saved, lambda value: isinstance(value, float) and math.isnan(value), None)  # JSON has no NaN
         write_text(json.dumps(saved) + "\n", self._file(result.model))
@@ -123,6 +138,13 @@ class ResultFolder:
         stem = re.sub(r"[^A-Za-z0-9]+", "-", model)[-80:].strip("-")
         digest = hashlib.sha256(model.encode(errors="backslashreplace")).hexdigest()[:8]
         return self.path / "models" / f"{stem}-{digest}.json"
+
+
+def note_definition(folder: Path) -> None:
+    """Say so if a folder holds the values of 0.1.0."""
+    with suppress(OSError, UserError):  # a table of the user's own has no settings
+        if _read_json(folder / "settings.json")["format_version"] == 1:
+            note(f"{folder} holds values of 0.1.0's definition, which depend on the width.")
 
 
 def model_table(results: Sequence[Result]) -> pd.DataFrame:
@@ -159,9 +181,9 @@ def _read_json(path: Path) -> dict[str, Any]:
         version = saved["format_version"]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or was not written by softentropy. Use another --out.") from None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has format version {version}, and this softentropy reads {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this softentropy reads up to {FORMAT_VERSION}. "
             "Upgrade it, or use another --out."
         )
     return saved

@@ -53,6 +53,13 @@ class Level:
         )
         return self.children[-1]
 
+    def restricted(self, counted: Array, parent: "Level | None") -> "Level":
+        """Return this level with only the ``counted`` positions, below ``parent``. Groups keep their numbers."""
+        keep = counted[self.order]
+        ids = self.ids[keep]
+        counts = np.bincount(ids, minlength=len(self.counts))
+        return Level(self.order[keep], ids, counts, parent, self.column, self.sequences, self.seed)
+
     def shuffled(self, among: "Level") -> tuple[Array, Array]:
         """Return ``(positions, groups)`` with the labels shuffled within each group of an ancestor."""
         if self.sequences is None:
@@ -62,11 +69,16 @@ class Level:
         return self.order, group[_permutation(len(group), self.root.seed)][member]
 
     @cached_property
-    def repeated(self) -> Array:
-        """Whether each group's label occurs more than once: at several positions, or in several sequences."""
+    def occurrences(self) -> Array:
+        """How often each group's label occurs: at how many positions, or in how many sequences."""
         if self.sequences is None:
-            return self.counts > 1
-        return np.bincount(self._sequence_groups[1], minlength=len(self.counts)) > 1
+            return self.counts
+        return np.bincount(self._sequence_groups[1], minlength=len(self.counts))
+
+    @property
+    def coverage(self) -> float:
+        """The share of the positions whose label occurs more than once."""
+        return int(self.counts[self.occurrences > 1].sum()) / max(len(self.order), 1)
 
     @cached_property
     def _sequence_groups(self) -> tuple[Array, Array]:

@@ -1,4 +1,7 @@
-"""The label work, done once before any vector is seen: which table rows each position adds to."""
+"""The label work, done once before any vector is seen: which table rows each position adds to.
+
+The paper's form and the adjusted one have rows of their own: they differ in scale and in the positions that count.
+"""
 
 import copy
 import hashlib
@@ -11,22 +14,25 @@ import torch
 from torch import Tensor
 
 from ..numerics import on_cpu, sum_dtype, to_device
+from .chance import Evidence
 from .grouping import Level, group
 from .sampling import keep, quota
 
-ALL_POSITIONS = 0  # the row that sums every position
+ALL_POSITIONS = 0  # the pool of every position; each root of the labels is a further pool
+FOLDS = 32  # runs of consecutive positions that each pool is cut into, for the error bars
+_NO_ROW = -(2**31)  # it stays negative whichever row is added
 
 
 @dataclass(frozen=True)
 class Block:
     """The table rows of one level of labels: a run of rows for each grouping, with a row for each kept label.
 
-    The groupings are the real one, the labels shuffled within their parents and, for a measured set that has a
-    parent, the labels shuffled among all positions.
+    The first grouping is the paper's. The others are of the counted positions: the real one, the labels shuffled within
+    their parents and, for a measured set that has a parent, the labels shuffled among all positions.
     """
 
     parent: int | None  # index of the parent's block
-    labelled: int  # the row that sums all labelled positions
+    pool: int  # of the labelled positions
     label_mean: int  # the row that holds the plain mean over labels of their positions' mean
     num_positions: int  # that have a label
     coverage: float
@@ -37,39 +43,59 @@ class Block:
     weights: Tensor  # how many labels each stands for
     plain: Tensor  # the weight of each in a plain mean over labels
     examples: Tensor  # a position of each
+    evidence: Evidence
 
     def rows(self, grouping: int) -> slice:
         start = self.start + grouping * len(self.counts)
         return slice(start, start + len(self.counts))
 
     @property
-    def real(self) -> slice:
+    def plugin(self) -> slice:
         return self.rows(0)
 
     @property
-    def within_parent(self) -> slice:
+    def real(self) -> slice:
         return self.rows(1)
+
+    @property
+    def within_parent(self) -> slice:
+        return self.rows(2)
 
     @property
     def among_all(self) -> slice:
         return self.rows(self.groupings - 1)
 
+    def sampled(self, kept: Tensor, weights: Tensor, start: int) -> Self:
+        """Keep some labels, each standing for ``weights`` of them, in the rows from ``start``."""
+        return replace(
+            self,
+            start=start,
+            counts=self.counts[kept],
+            weights=weights,
+            plain=self.plain[kept] * weights,
+            examples=self.examples[kept],
+            evidence=self.evidence.sampled(kept, weights),
+        )
+
 
 class Route(NamedTuple):
-    """Where a run of positions goes in the table."""
+    """Where a run of positions goes in the table, in one form."""
 
-    rows: Tensor  # label rows
+    rows: Tensor
     sources: Tensor  # the position that adds to each, counted from the start of the run, in rising order
     offsets: np.ndarray  # where each position starts in the two above
-    weights: Tensor  # (pooled rows, positions): the table's first rows are weighted sums over all positions
+    weights: Tensor | None  # (rows, positions): the table's first rows are weighted sums over all positions
 
 
 class Plan:
     """Lays out a table of fixed shape for labelled positions. A label seen once needs no row.
 
+    The rows are the paper's pools and means over labels, the folds of each pool, and then the blocks.
+
     Args:
         labels: ``{name: (positions, columns)}``, on the CPU.
         num_positions: How many positions there are.
+        counted: Which of them the adjusted form counts. Default: all.
         seed: Seed of the shuffles and of :meth:`within`.
         min_count: Labels seen less often stay out of the plain means.
         sequences: See :func:`group`.
@@ -80,64 +106,91 @@ class Plan:
         labels: Mapping[str, Tensor],
         num_positions: int,
         *,
+        counted: np.ndarray | None = None,
         seed: int = 0,
         min_count: int = 1,
         sequences: Mapping[str, Tensor] | None = None,
     ) -> None:
-        named = group(_arrays(labels), seed, _arrays(sequences or {}))
+        self.labels = dict(labels)
+        self.num_positions = num_positions
+        self.seed = seed
+        self.min_count = min_count
+        self.sample: tuple[int, int] | None = None  # what chose its labels, if it does not have all
+        self._counted = np.ones(num_positions, dtype=bool) if counted is None else counted
+        self._kept: np.ndarray | None = None  # the rows of the whole plan that a sample of it keeps
+        self._routed: tuple[tuple[slice, torch.device], tuple[Route, Route]] | None = None
+
+        named = group(arrays(labels), seed, arrays(sequences or {}))
         levels = list(dict.fromkeys(level for deepest in named.values() for level in _lineage(deepest)))
         roots = list(dict.fromkeys(level.root for level in levels))
         measured = list(dict.fromkeys(named.values()))
-        shuffles = [
-            list(dict.fromkeys([level.parent or level.root, *([level.root] if level in measured else [])]))
-            for level in levels
-        ]
-        self.seed = seed
-        self.min_count = min_count
-        self.labels = dict(labels)
-        self.num_positions = num_positions
-        self.digest = _digest(labels, seed, min_count)
-        self._routed: tuple[tuple[slice, torch.device], Route] | None = None  # the latest, which every layer asks for
+        pools = [np.arange(num_positions), *(root.order for root in roots)]
         self.sets = {name: levels.index(level) for name, level in named.items()}
+        self.folds = slice(len(pools) + len(measured), len(pools) + len(measured) + len(pools) * FOLDS)
+        self.num_rows = self.folds.stop
         self.blocks: list[Block] = []
-        self.num_rows = 1 + len(roots) + len(measured)
-        self._kept: np.ndarray | None = None  # the rows of the whole plan that a sample of it keeps
-        self._rows = np.full((len(levels) + sum(map(len, shuffles)), num_positions), -1, dtype=np.int32)
-        self._weights = np.zeros((self.num_rows, num_positions), dtype=np.float32)
-        self._weights[ALL_POSITIONS] = 1
-        for index, root in enumerate(roots):
-            self._weights[1 + index][root.order] = 1
+        self._weights = np.zeros((self.folds.start, num_positions), dtype=np.float32)
+        self._plugin_rows: list[np.ndarray] = []  # for each grouping, the row of each position
+        self._adjusted_rows: list[np.ndarray] = []
+        for pool, positions in enumerate(pools):
+            self._add_pool(pool, positions)
+        once = {level: level.restricted(self._counted, None) for level in roots}
+        for level in levels:
+            assert level.parent is not None
+            once[level] = level.restricted(self._counted, once[level.parent])
+            parent = None if level.parent is level.root else levels.index(level.parent)
+            label_mean = len(pools) + measured.index(level) if level in measured else -1
+            self._add_block(level, once[level], parent, 1 + roots.index(level.root), label_mean)
 
-        targets = iter(self._rows)
-        for level, ancestors in zip(levels, shuffles, strict=True):
-            kept = (level.counts > 1).nonzero()[0]
-            counts = level.counts[kept]
-            counted = level.counts >= min_count
-            num_counted = int(np.count_nonzero(counted))
-            block = Block(
-                parent=None if level.parent is level.root else levels.index(level.parent or level),
-                labelled=1 + roots.index(level.root),
-                label_mean=1 + len(roots) + measured.index(level) if level in measured else -1,
-                num_positions=len(level.order),
-                coverage=int((level.counts * level.repeated).sum()) / max(len(level.order), 1),
-                has_labels=num_counted > 0,
-                groupings=1 + len(ancestors),
-                start=self.num_rows,
-                counts=torch.from_numpy(counts),
-                weights=torch.from_numpy(np.ones(len(kept))),
-                plain=torch.from_numpy((counts >= min_count) / max(num_counted, 1)),
-                examples=torch.from_numpy(level.order[level.counts.cumsum()[kept] - 1]),
-            )
-            self.blocks.append(block)
-            self.num_rows = block.among_all.stop
-            # Labels without a row stay negative, whichever grouping's start is added.
-            rank = np.full(len(level.counts), -(2**31), dtype=np.int32)
-            rank[kept] = np.arange(len(kept))
-            for grouping, (positions, ids) in enumerate([(level.order, level.ids), *map(level.shuffled, ancestors)]):
-                next(targets)[positions] = rank.take(ids) + block.rows(grouping).start
-            if level in measured:
-                share = (counted / level.counts / max(num_counted, 1)).astype(np.float32)
-                self._weights[block.label_mean][level.order] = share.take(level.ids)
+    def _rows_of(self, positions: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        everywhere = np.full(self.num_positions, -1, dtype=np.int32)
+        everywhere[positions] = rows
+        return everywhere
+
+    def _add_pool(self, pool: int, positions: np.ndarray) -> None:
+        self._weights[pool][positions] = 1
+        counted = (self._counted & (self._weights[pool] > 0)).nonzero()[0]
+        folds = np.arange(len(counted)) * FOLDS // max(len(counted), 1)
+        self._adjusted_rows.append(self._rows_of(counted, self.folds.start + pool * FOLDS + folds))
+
+    def _add_block(self, level: Level, once: Level, parent: int | None, pool: int, label_mean: int) -> None:
+        """``once`` is the same level with only its counted positions."""
+        kept = (level.counts > 1).nonzero()[0]
+        is_common = level.counts >= self.min_count
+        num_common = max(int(np.count_nonzero(is_common)), 1)
+        ancestors = dict.fromkeys([once.parent or once.root, *([once.root] if label_mean >= 0 else [])])
+        block = Block(
+            parent=parent,
+            pool=pool,
+            label_mean=label_mean,
+            num_positions=len(level.order),
+            coverage=level.coverage,
+            has_labels=bool(is_common.any()),
+            groupings=2 + len(ancestors),
+            start=self.num_rows,
+            counts=torch.from_numpy(level.counts[kept]),
+            weights=torch.from_numpy(np.ones(len(kept))),
+            plain=torch.from_numpy(is_common[kept] / num_common),
+            examples=torch.from_numpy(level.order[level.counts.cumsum()[kept] - 1]),
+            evidence=Evidence.of(once, kept, self.min_count),
+        )
+        self.blocks.append(block)
+        self.num_rows = block.among_all.stop
+        rank = np.full(len(level.counts), _NO_ROW, dtype=np.int32)
+        rank[kept] = np.arange(len(kept))
+        self._plugin_rows.append(self._rows_of(level.order, rank.take(level.ids) + block.start))
+        for grouping, (positions, ids) in enumerate([(once.order, once.ids), *map(once.shuffled, ancestors)], start=1):
+            self._adjusted_rows.append(self._rows_of(positions, rank.take(ids) + block.rows(grouping).start))
+        if label_mean >= 0:
+            share = (is_common / level.counts / num_common).astype(np.float32)
+            self._weights[label_mean][level.order] = share.take(level.ids)
+
+    def digest(self) -> bytes:
+        """Return a digest of all that decides the table's rows."""
+        digest = hashlib.blake2b(repr((list(self.labels), self.seed, self.min_count, self.sample)).encode())
+        for rows in self.labels.values():
+            digest.update(rows[:: max(len(rows) // 65536, 1)].numpy().tobytes())
+        return digest.digest()
 
     @on_cpu()
     def within(self, max_rows: int, sample: int = 0) -> Self:
@@ -148,52 +201,43 @@ class Plan:
         if self.num_rows <= max_rows:
             return self
         plan = copy.copy(self)
-        plan.blocks, plan.num_rows, plan._routed = [], len(self._weights), None
-        plan.digest = f"{self.digest} {max_rows} {sample}"
+        plan.blocks, plan.num_rows, plan.sample, plan._routed = [], self.folds.stop, (max_rows, sample), None
         needs, copies = [len(block.counts) for block in self.blocks], [block.groupings for block in self.blocks]
         most = quota(needs, copies, max_rows - plan.num_rows)
         rows = [torch.arange(plan.num_rows)]
         for block in self.blocks:
             kept, weights = keep(block.counts, most, self.seed, sample)
-            chosen = {
-                "counts": block.counts[kept],
-                "examples": block.examples[kept],
-                "plain": block.plain[kept] * weights,
-            }
-            plan.blocks.append(replace(block, start=plan.num_rows, weights=weights, **chosen))  # type: ignore[arg-type]
+            plan.blocks.append(block.sampled(kept, weights, plan.num_rows))
             plan.num_rows = plan.blocks[-1].among_all.stop
             rows += [kept + block.rows(grouping).start for grouping in range(block.groupings)]
         plan._kept = torch.cat(rows).int().numpy()
         return plan
 
-    def route(self, positions: slice, device: torch.device) -> Route:
-        """Look up a run of positions."""
+    def routes(self, positions: slice, device: torch.device) -> tuple[Route, Route]:
+        """Look up a run of positions, for the paper's form and the adjusted one. Every layer asks for the same run."""
         if self._routed is None or self._routed[0] != (positions, device):
-            self._routed = ((positions, device), self._look_up(positions, device))
+            weights = to_device(torch.from_numpy(self._weights[:, positions]).to(sum_dtype(device)), device)
+            plugin = self._route(self._plugin_rows, positions, device)._replace(weights=weights)
+            self._routed = ((positions, device), (plugin, self._route(self._adjusted_rows, positions, device)))
         return self._routed[1]
 
-    def _look_up(self, positions: slice, device: torch.device) -> Route:
-        table = np.ascontiguousarray(self._rows[:, positions].T)
+    def _route(self, groupings: list[np.ndarray], positions: slice, device: torch.device) -> Route:
+        table = np.empty((len(range(self.num_positions)[positions]), len(groupings)), dtype=np.int32)
+        for column, rows in enumerate(groupings):
+            table[:, column] = rows[positions]
         entries = (table >= 0).ravel().nonzero()[0]
-        rows, sources = table.take(entries), entries // max(table.shape[1], 1)
+        rows, sources = table.take(entries), entries // max(len(groupings), 1)
         if self._kept is not None:
             places = self._kept.searchsorted(rows)
             found = self._kept.take(places, mode="clip") == rows
             rows, sources = places[found], sources[found]
         offsets = np.append(0, np.bincount(sources, minlength=len(table)).cumsum())
         rows_there, sources_there = (to_device(torch.from_numpy(index).long(), device) for index in (rows, sources))
-        weights = torch.from_numpy(self._weights[:, positions]).to(sum_dtype(device))
-        return Route(rows_there, sources_there, offsets, to_device(weights, device))
+        return Route(rows_there, sources_there, offsets, None)
 
 
-def _digest(labels: Mapping[str, Tensor], *options: object) -> str:
-    digest = hashlib.blake2b(repr((list(labels), options)).encode(), digest_size=8)
-    for rows in labels.values():
-        digest.update(rows.numpy().tobytes())
-    return digest.hexdigest()
-
-
-def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+def arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """View tensors on the CPU as arrays."""
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..entropy import entropy_of_sum, shannon
+from ..distributions import entropy_of_sum, shannon, softly
 from ..numerics import product, ratio, sum_dtype
 from .plan import Plan, Route
 
@@ -19,13 +19,21 @@ def new_table(plan: Plan, slices: int, num_points: int, device: torch.device) ->
     return torch.zeros(plan.num_rows, slices, num_points + 1, dtype=sum_dtype(device), device=device)
 
 
-def accumulate(table: Tensor, route: Route, positions: slice, p: Tensor) -> None:
-    """Add the assignments ``p`` of some of a route's positions to the table, in place and with no host sync."""
+def accumulate(
+    table: Tensor, routes: tuple[Route, Route], positions: slice, cosines: Tensor, scales: tuple[float, float]
+) -> None:
+    """Add some of the routes' positions to the table, in both forms, in place and with no host sync."""
+    for route, scale in zip(routes, scales, strict=True):
+        _add_assignments(table, route, positions, softly(cosines, scale))
+
+
+def _add_assignments(table: Tensor, route: Route, positions: slice, p: Tensor) -> None:
     values = table.new_empty(len(p), *table.shape[1:])
     values[..., :-1], values[..., -1] = p, shannon(p)
     values = values.flatten(1)
     flat = table.flatten(1)
-    flat[: len(route.weights)] += product(route.weights[:, positions], values)
+    if route.weights is not None:
+        flat[: len(route.weights)] += product(route.weights[:, positions], values)
     entries = slice(int(route.offsets[positions.start]), int(route.offsets[positions.stop]))
     rows, sources = route.rows[entries], route.sources[entries] - positions.start
     add_rows(flat, rows, values, sources, fused=table.device.type == "cpu")
