@@ -32,7 +32,9 @@ def cached(name, text):
 
 def measure(rows, states, seed, transform=lambda z: z, **options):
     batches = list(zip(rows.split(64), states.split(64), strict=True))
-    return analyze(nn.Identity(), batches, forward_fn=lambda _, b: list(transform(b[1]).unbind(1)), seed=seed, **options)
+    return analyze(
+        nn.Identity(), batches, forward_fn=lambda _, b: list(transform(b[1]).unbind(1)), seed=seed, **options
+    )
 
 
 def sample(rows, states, count, seed):
@@ -59,7 +61,9 @@ def samples(rows, states, probes):
     # Two probes share some rows of a finite corpus, which makes them differ a little less than independent ones.
     deviation = values[keys].std() / (1 - ROWS / len(rows)) ** 0.5
     print(pd.DataFrame({"deviation": deviation, "stated over real": errors[keys].mean() / deviation}).round(4))
-    large = pd.Series(measure(*sample(rows, states, 16 * ROWS, probes), 0, num_draws=16, memory_budget=4 * 10**9).summary)
+    large = pd.Series(
+        measure(*sample(rows, states, 16 * ROWS, probes), 0, num_draws=16, memory_budget=4 * 10**9).summary
+    )
     print("From 16k to 262k positions:", (large[SHARES] - values[SHARES].mean()).round(3).to_dict())
 
 

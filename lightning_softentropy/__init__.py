@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from .callbacks.regularizer import EntropyRegularizer
     from .losses import SoftEntropyLoss
     from .metrics import Disentanglement, FixedTextStructure, InformationStructure, Regularity, SoftEntropy, Variation
+    from .tracking.findings import Finding
 
 __all__ = [
     "Disentanglement",
     "EntropyRegularizer",
+    "Finding",
     "FixedTextStructure",
     "InformationStructure",
     "Regularity",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "StructureMonitor": "callbacks.monitor",
     "EntropyRegularizer": "callbacks.regularizer",
+    "Finding": "tracking.findings",
     "SoftEntropyLoss": "losses",
     "analyze": "analysis.analyze",
     "Report": "analysis.report",

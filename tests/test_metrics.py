@@ -30,7 +30,7 @@ def arguments(kind, z, labels, mask, rows=slice(None)):
 
 def expected(kind, z, labels, mask, **options):
     values = F.information_structure(z, labels, mask, **options)
-    key = "entropy" if kind is SoftEntropy else f"{kind.__name__.lower()}/bigram"
+    key = "plugin/entropy" if kind is SoftEntropy else f"{kind.__name__.lower()}/bigram"
     return values if kind is InformationStructure else values[key]
 
 

@@ -68,7 +68,7 @@ def analyze(
 
     style = "{l_bar}{bar}| {elapsed}<{remaining}"
     with tqdm(total=1.0, bar_format=style, leave=False, disable=not progress or runtime.ranks.rank > 0) as bar:
-        return Measurement(probe)(lambda share: bar.update(min(share, 1 - bar.n)), by_label=True)
+        return Measurement(probe)(lambda share: bar.update(min(share, 1 - bar.n)))
 
 
 def runtime_of(model: nn.Module, fabric: Any = None) -> Runtime:

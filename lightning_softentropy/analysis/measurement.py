@@ -36,6 +36,7 @@ class Measurement:
         self.settings = settings = probe.settings
         self.layers = probe.runner.layout.layers
         self.whole = probe.unmasked()
+        self.is_masked = self.whole is not probe.pieces
         self.fingerprint = text_fingerprint(self.whole)
         with private_randomness(self.runtime.device, settings.seed):
             self.labels = label(self.whole, settings)
@@ -61,10 +62,11 @@ class Measurement:
             {prefix: self._metric(layer, own, prefix, sets) for prefix, sets in views.items()}
             for layer, own, views in zip(self.layers, plans, points, strict=True)
         ]
-        self.pieces = self.whole if self._in_step else self._in_pieces()
+        self._names = {name: self._label_names(name) for name in self.labels.rows}
+        self.pieces = self.whole if self.in_step else self._in_pieces()
 
     @property
-    def _in_step(self) -> bool:
+    def in_step(self) -> bool:
         """Whether each forward pass involves the other ranks, so that none may fail or repeat one by itself."""
         return self.runtime.ranks.size > 1 and (self.runtime.sharded or self.runtime.has_collectives)
 
@@ -93,17 +95,17 @@ class Measurement:
             parts = [self.probe.split(piece, max(most // piece.text.mask.shape[1], 1)) for piece in self.whole]
         return [part for pieces in parts for part in pieces]
 
-    def __call__(self, progress: Progress = None, by_label: bool = False) -> Report:
+    def __call__(self, progress: Progress = None) -> Report:
         """Measure the model as it is now. Call it on every rank; ``progress`` is told each share of the work done."""
         try:
-            return self._measure(progress, by_label)
+            return self._measure(progress)
         except Exception as error:
             if out_of_memory(error) or [id(piece) for piece in self.pieces] == [id(piece) for piece in self.whole]:
                 raise
         self.pieces = self.whole  # a model that carries a state from batch to batch may need them at their full size
-        return self._measure(progress, by_label)
+        return self._measure(progress)
 
-    def _measure(self, progress: Progress, by_label: bool) -> Report:
+    def _measure(self, progress: Progress) -> Report:
         ranks = self.runtime.ranks
         values: list[dict[str, dict[str, Tensor]]] = []
         variations: list[dict[str, Tensor]] = []
@@ -113,7 +115,7 @@ class Measurement:
                 for slot in slots:
                     views = self.metrics[slot]
                     values.append({prefix: metric.compute() for prefix, metric in views.items()})
-                    variations.append({name: views[""].label_variation(name) for name in self.labels.rows if by_label})
+                    variations.append({name: views[""].label_variation(name) for name in self.labels.rows})
                     self._reset([slot])
         finally:
             self._reset(list(range(len(self.layers))))
@@ -123,7 +125,7 @@ class Measurement:
         for name in variations[0]:
             count, adjusted, plugin = torch.stack([variations[slot][name] for slot in in_summary(names)]).mean(0)
             report.label_values[name] = {
-                "label": self._label_names(name),
+                "label": self._names[name],
                 "count": count.round().long().tolist(),
                 "variation": adjusted.tolist(),
                 "plugin/variation": plugin.tolist(),
@@ -156,7 +158,7 @@ class Measurement:
                 return self._run_all(mine, idle_turns, slots, progress)
             except Exception as error:
                 self._reset(slots)
-                if self._in_step or not out_of_memory(error):
+                if self.in_step or not out_of_memory(error):
                     raise
                 failure = error.with_traceback(None)  # which holds the tensors
             with self.runtime.isolated():
@@ -174,10 +176,10 @@ class Measurement:
                 try:
                     self._run(piece, slots, counts, failures)
                 except Exception as error:
-                    if self._in_step:
+                    if self.in_step:
                         raise OutOfStep("The model failed in a forward pass that involves the other ranks.") from error
                     raise
-                if failures and not self._in_step:
+                if failures and not self.in_step:
                     break
                 if progress:
                     progress(1 / len(turns) / len(self._passes))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 from ..capture.batches import Batch, Origin, fingerprint, map_tensors
@@ -81,15 +82,20 @@ class Probe:
                 first = next(stream, None)
             if first is None:
                 return
-            self._runner = Runner(self.runtime, self.settings, self.steps(first.origin), first)
+            learn = partial(Runner, self.runtime, self.settings, self.steps(first.origin), first)
+            self._runner = self.runtime.ranks.together(learn)
             stream = chain([first], stream)
         with self.runtime.isolated():
             while not self.is_full and (batch := next(stream, None)) is not None:
                 self._add(batch)
 
     def _add(self, batch: Batch) -> None:
-        if (found := self.runner.read(batch, len(self.pieces))) is None:
+        ranks = self.runtime.ranks
+        found = ranks.together(lambda: self.runner.read(batch, len(self.pieces)))
+        shapes = ranks.gather(None if found is None else found[0].mask.shape)
+        if found is None or len(set(shapes)) > 1:  # a step may do more on rank 0, such as drawing samples
             return
+        found = ranks.broadcast(found)
         text, window = found
         if self.num_tokens is not None:
             lengths = text.mask.sum(1, keepdim=True)
@@ -104,8 +110,8 @@ class Probe:
         """Whether the step now reads other positions of the batches, as under a warm-up of the sequence length."""
         first = self.pieces[0]
         with self.runtime.isolated():
-            found = self.runner.read(first.batch, first.number)
-        return found is not None and found[0].mask.shape != first.text.mask.shape
+            found = self.runtime.ranks.together(lambda: self.runner.read(first.batch, first.number))
+        return any(self.runtime.ranks.gather(found is not None and found[0].mask.shape != first.text.mask.shape))
 
     @on_cpu()
     def unmasked(self) -> list[Piece]:
@@ -121,15 +127,17 @@ class Probe:
             for piece, pair in zip(self.pieces, known, strict=True)
         ]
 
-    def split(self, piece: Piece, size: int) -> list[Piece]:
-        """Cut a piece into some of ``size`` sequences, without those that have no text, if its batch can be cut."""
+    def split(self, piece: Piece, size: int, most: int | None = None) -> list[Piece]:
+        """Cut a piece into ``most`` of ``size`` sequences, without those that have no text, if its batch can be cut."""
         total = len(piece.text.mask)
         used = int(piece.text.mask.any(1).nonzero().max()) + 1
         if used == total <= size:
             return [piece]
         for axis in (0, 1):
             with suppress(Exception):  # the step may refuse a batch that was cut along the wrong axis, or any
-                return self._cut(piece, [slice(row, min(row + size, used)) for row in range(0, used, size)], axis)
+                return self._cut(
+                    piece, [slice(row, min(row + size, used)) for row in range(0, used, size)[:most]], axis
+                ) or [piece]
         return [piece]
 
     def _cut(self, piece: Piece, runs: list[slice], axis: int) -> list[Piece]:

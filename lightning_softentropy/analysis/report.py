@@ -58,7 +58,7 @@ class Report:
         import pandas as pd
 
         if name not in self.label_values:
-            raise ValueError(f"No values by label for {name!r}. analyze() gave them for {list(self.label_values)}.")
+            raise ValueError(f"No values by label for {name!r}. There are some for {list(self.label_values)}.")
         table = pd.DataFrame(self.label_values[name])
         table = table[table["count"] >= min_count].sort_values("variation", ascending=False, ignore_index=True)
         if tokenizer is not None and ngram_order(name):

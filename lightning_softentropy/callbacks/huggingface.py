@@ -56,6 +56,7 @@ class _Adapter(TrainerCallback):
         self.sinks: list[Sink] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self.trainer
         if self.regularizers and args.n_gpu > 1:
             raise ValueError("The regulariser does not work under DataParallel. Start one process a GPU with torchrun.")
         self.sinks = self._sinks() if state.is_world_process_zero else []
@@ -63,8 +64,9 @@ class _Adapter(TrainerCallback):
         for monitor in self.monitors:
             if saved := state.stateful_callbacks.get(monitor.state_key):
                 monitor.load_state_dict(unpack(torch.frombuffer(bytearray(base64.b64decode(saved)), dtype=torch.uint8)))
-            display = Dashboard(monitor.tracker.prefix, self.sinks)
+            display = Dashboard(monitor.tracker.prefix, self.sinks, folder=args.output_dir if self.sinks else None)
             loop = Loop(runtime, display, self._steps, self._validation_data, folders=[args.output_dir])
+            loop.optimizers = lambda: [trainer.optimizer]
             monitor.tracker.start(loop, state.global_step)
         for regularizer in self.regularizers:
             regularizer.start(runtime, self.monitors)
@@ -78,7 +80,9 @@ class _Adapter(TrainerCallback):
                 "attached. Measure the saved checkpoints with `softentropy analyze`, and add SoftEntropyLoss by hand."
             )
         ranks = Ranks(args.process_index, args.world_size, share_work=trainer.get_tp_size() == 1)
-        return Runtime.of(trainer.model, trainer.model_wrapped, args.device, ranks, trainer.accelerator.autocast)
+        runtime = Runtime.of(trainer.model, trainer.model_wrapped, args.device, ranks, trainer.accelerator.autocast)
+        runtime.beside = lambda: [vars(trainer)]
+        return runtime
 
     def _steps(self, origin: Origin = "training") -> list[Step]:
         trainer = self.trainer
@@ -94,7 +98,7 @@ class _Adapter(TrainerCallback):
         trainer = self.trainer
         accelerator, now = trainer.accelerator, trainer.state.global_step
         for monitor in self.monitors:
-            monitor.tracker.before_batch(inputs, now)
+            monitor.tracker.before_step([inputs], now)
         penalties = [(r, r.penalty) for r in self.regularizers if r.penalty is not None]
         for _, penalty in penalties:
             if penalty.listener is None:
@@ -111,7 +115,10 @@ class _Adapter(TrainerCallback):
             backward(loss + sum(terms) / trainer.current_gradient_accumulation_steps if terms else loss, **options)
 
         with patched(accelerator, "backward", backward_with_terms):
-            return step(model, inputs, *args, **kwargs)
+            loss = step(model, inputs, *args, **kwargs)
+        for monitor in self.monitors:
+            monitor.tracker.note_loss(loss * trainer.current_gradient_accumulation_steps)
+        return loss
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         last = control.should_training_stop
@@ -125,7 +132,7 @@ class _Adapter(TrainerCallback):
             self._store(args, state)
         if control.should_training_stop:  # before the Trainer loads its best model, or closes its writers
             for monitor in self.monitors:
-                monitor.tracker.measure(state.global_step, force=True)
+                monitor.tracker.finish(state.global_step)
                 monitor.tracker.draw()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

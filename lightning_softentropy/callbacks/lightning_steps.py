@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.loggers.logger import DummyLogger
 from torch.utils.data import IterableDataset
 
 from ..capture import internals
@@ -25,16 +24,22 @@ def runtime_of(trainer: Any) -> Runtime:
     ranks = ranks_of(trainer.global_rank, trainer.world_size, strategy)
     precision = trainer.precision_plugin.forward_context
     runtime = Runtime.of(trainer.lightning_module, strategy.model, strategy.root_device, ranks, precision)
-    if trainer.datamodule is not None:
-        runtime.beside.append(vars(trainer.datamodule))
+    runtime.beside = partial(_beside_the_module, trainer)
     return runtime
+
+
+def _beside_the_module(trainer: Any) -> list[Any]:
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return [*trainer.optimizers, *schedulers, getattr(trainer.datamodule, "__dict__", None)]
 
 
 def steps_of(trainer: Any, origin: Origin) -> list[Step]:
     """Return the module's steps that may take a kind of batch."""
     names = ["validation_step", "training_step"] if origin == "validation" else ["training_step"]
     module = trainer.lightning_module
-    own = [name for name in names if not getattr(module, name).__qualname__.startswith("LightningModule.")]
+    own = [
+        name for name in names if not getattr(getattr(module, name), "__qualname__", "").startswith("LightningModule.")
+    ]
     return [Step(name, partial(_call_step, trainer, name)) for name in own]
 
 
@@ -46,6 +51,7 @@ def pulls_its_batches(step: Callable[..., Any]) -> bool:
 def _call_step(trainer: Any, name: str, content: Any, batch: Batch, number: int) -> None:
     module = trainer.lightning_module
     step = getattr(module, name)
+    number += name == "validation_step"  # many draw samples at batch 0, before they call the model on the batch
     with _in_stage(trainer, validating=name == "validation_step"), _silenced(trainer, module):
         if pulls_its_batches(step):
             step(iter([(content, number, batch.loader or 0)] * 8))
@@ -72,14 +78,15 @@ def _in_stage(trainer: Any, validating: bool) -> Iterator[None]:
 
 
 class _Idle:
-    """Stands in for an optimiser or a scheduler: it shows the real one's numbers, and does nothing."""
+    """Stands in for an optimiser, a scheduler or a logger: it shows the real one's values, and does nothing."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
-        self.param_groups = [dict(group) for group in getattr(real, "param_groups", ())]
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._real, name)
+        if name == "experiment":
+            return _Idle(value)
         return _nothing if callable(value) and not name.startswith("get_") else value
 
 
@@ -101,7 +108,7 @@ def _silenced(trainer: Any, module: Any) -> Iterator[None]:
         for name in ("optimizers", "lr_schedulers"):
             stack.enter_context(patched(module, name, partial(_idle, getattr(module, name))))
         stack.callback(setattr, trainer, "loggers", loggers)
-        trainer.loggers = [DummyLogger() for _ in loggers]
+        trainer.loggers = list(map(_Idle, loggers))
         yield
 
 

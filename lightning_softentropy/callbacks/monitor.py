@@ -4,7 +4,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
+
+from torch import Tensor
 
 from ..analysis.options import ForwardFn, Labels, Layers, MeasureOptions, Settings
 from ..analysis.probe import empty_probe
@@ -13,11 +15,16 @@ from ..capture.ranks import Ranks
 from ..functional.labels import NGRAMS
 from ..reporting.dashboard import Dashboard
 from ..reporting.loggers import Sink, tagged
+from ..tracking.findings import Finding
 from ..tracking.loop import Loop
 from ..tracking.tracker import Tracker
+from .attached import AttachedMonitor
 from .base import Callback
 from .judges import averaged_weights, has_other_judges, publish, serve_judges
 from .lightning_steps import prepare, probe_data, runtime_of, steps_of
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 class StructureMonitor(Callback):
@@ -51,11 +58,12 @@ class StructureMonitor(Callback):
         self.tracker = Tracker(settings, probe, num_tokens, every_n_train_steps, prefix)
         self._validation: Tracker | None = None  # for trainer.validate, which leaves the run's probe and history alone
         self._judges = ExitStack()
+        self._attached: AttachedMonitor | None = None
         self._validated = False
         self._trainer_id: int | None = None  # of the last fit
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_judges": ExitStack()}  # a copy is not part of the run
+        return vars(self) | {"_judges": ExitStack(), "_attached": None}  # a copy is not part of the run
 
     @property
     def first(self) -> Report | None:
@@ -68,17 +76,52 @@ class StructureMonitor(Callback):
         return (self._validation or self.tracker).last
 
     @property
+    def findings(self) -> list[Finding]:
+        """The run's problems and milestones so far, in the order of their steps."""
+        return list(self.tracker.findings)
+
+    def history(self) -> "DataFrame":
+        """Return every measurement of the run: a row for each ``step`` and ``layer``, and a column for each key."""
+        return self.tracker.history.table()
+
+    def attach(self, model: Any, optimizer: Any, where: Any = None) -> None:
+        """Monitor a loop of your own, in plain torch, Fabric or accelerate. Call :meth:`close` when it ends.
+
+        Args:
+            model: The model as the loop calls it, inside any wrappers.
+            optimizer: Its steps are the run's. Of several, give a list in the order in which they step.
+            where: A folder for TensorBoard, a SummaryWriter, or Lightning's or Fabric's loggers.
+        """
+        if self._attached is not None:
+            self._attached.remove()
+        self._attached = AttachedMonitor(self.tracker, model, optimizer, where)
+        if self.tracker.is_restored:
+            self._attached.resume(self._step)
+
+    def close(self) -> None:
+        """End what :meth:`attach` began, with the last measurement and pictures. Call it on every rank."""
+        attached, self._attached = self._attached, None
+        if attached is not None:
+            attached.close()
+            self._step = self._global_step = attached.steps.count
+
+    @property
     def state_key(self) -> str:
         return f"StructureMonitor[{self.tracker.prefix}]"
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's history and its probe's fingerprint."""
+        if self._attached is not None:
+            self._step = self._global_step = self._attached.steps.count
+            self._attached.save_probe()
         return {**super().state_dict(), "tracker": self.tracker.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue a checkpoint's curves."""
         super().load_state_dict(state_dict)
         self.tracker.load_state_dict(state_dict["tracker"])
+        if self._attached is not None:
+            self._attached.resume(self._step)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.is_global_zero:
@@ -98,11 +141,14 @@ class StructureMonitor(Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         was_collecting = self.tracker.collecting
-        self.tracker.before_batch(batch, self._step)
+        self.tracker.before_step([batch], self._step)
         if was_collecting:
             self._publish(trainer, self.tracker.last)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, dict) else None
+        if isinstance(loss, Tensor):  # Lightning has divided it
+            self.tracker.note_loss(loss.detach() * trainer.accumulate_grad_batches)
         if self._count(trainer) and self.tracker.due(self._step):
             self._publish(trainer, self.tracker.measure(self._step))
 
@@ -140,7 +186,7 @@ class StructureMonitor(Callback):
             tracker.stop()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._publish(trainer, self.tracker.measure(self._step, force=True))
+        self._publish(trainer, self.tracker.finish(self._step))
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -155,12 +201,15 @@ class StructureMonitor(Callback):
 
     def _loop(self, trainer: Any, pictures: bool = True) -> Loop:
         sinks = [Sink.of_logger(logger) for logger in trainer.loggers] if trainer.is_global_zero else []
+        is_logged = bool(sinks) and not trainer.fast_dev_run
+        folder = f"{trainer.default_root_dir}/lightning_logs" if is_logged else None
         return Loop(
             runtime_of(trainer),
-            Dashboard(self.tracker.prefix, sinks, pictures),
+            Dashboard(self.tracker.prefix, sinks, pictures, trainer.state.fn == "fit", folder),
             steps=partial(steps_of, trainer),
             data=partial(probe_data, trainer),
             prepare=partial(prepare, trainer),
+            optimizers=lambda: trainer.optimizers,
             folders=_folders(trainer) if trainer.is_global_zero else [],
         )
 

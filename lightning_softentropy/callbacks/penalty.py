@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,8 @@ class Penalty:
         self.used = False
         self._events: list[tuple[Kind, int, Any]] = []
         self._captured: list[Captured] = []
+        self._unblocked: list[tuple[int, int, Any]] = []  # last states with no block before them, and their places
+        self._has_run_blocks = False
         self._passes = 0
         self._batch: Any = None
         self._operations = ExitStack()
@@ -64,8 +67,18 @@ class Penalty:
     def observe(self, steps: Sequence[Step], batch: Batch, number: int = 0) -> None:
         """Learn the model's layout from rank 0's batch, and hook it. Call it on every rank."""
         batch = self.runtime.ranks.broadcast(batch)
-        _, layout = discover(self.runtime, self.model, steps, batch, self.layers, number)
+        if not self.runtime.sharded:  # eval mode comes first, since it skips no block at random
+            steps = [*steps, *(Step(f"{step.name} in training mode", partial(self._training, step)) for step in steps)]
+        advice = "Add SoftEntropyLoss in your training step instead."
+        _, layout = discover(self.runtime, self.model, steps, batch, self.layers, number, advice)
         self.listener = Listener(layout, range(len(layout.layers)), self._hear, all_tokens=False)
+        if layout.model.backbone is None:
+            self.listener.on_blocks(self._hear_block)
+
+    def _training(self, step: Step, *arguments: Any) -> None:
+        self.runtime.root.train()
+        with torch.enable_grad():
+            step.call(*arguments)
 
     def remove(self) -> None:
         """Take the hooks off."""
@@ -82,7 +95,8 @@ class Penalty:
     def end(self) -> None:
         """Stop capturing, and let go of the graph."""
         self.listen(False)
-        self._events, self._captured, self._batch = [], [], None
+        self._events, self._unblocked, self._captured, self._batch = [], [], [], None
+        self._has_run_blocks = False
 
     def listen(self, active: bool) -> None:
         """Pause or go on. Checkpointed blocks run again in backward, which must not be heard."""
@@ -93,7 +107,16 @@ class Penalty:
 
     def _hear(self, kind: Kind, index: int, value: Any) -> None:
         if self.active:  # a compiler traces this, so the events are interpreted later
-            self._events.append((kind, index, value))
+            is_last = kind == "state" and self.layout.layers[index].is_last
+            # Another part of the model, such as a head for later tokens, may call the final norm as well.
+            if not is_last or self._has_run_blocks or self.model.backbone is not None:
+                self._events.append((kind, index, value))
+            else:
+                self._unblocked.append((len(self._events), index, value))
+            self._has_run_blocks &= not is_last
+
+    def _hear_block(self, _: Any) -> None:
+        self._has_run_blocks = True
 
     def _interpret(self) -> None:
         """Pair each state with the tokens and masks that came before it."""
@@ -102,6 +125,10 @@ class Penalty:
         told: list[dict[str, Any]] = [{} for _ in layout.told]
         calls: Counter[int] = Counter()
         events, self._events = self._events, []
+        for place, index, value in self._unblocked[:1]:
+            if not any(event[:2] == ("state", index) for event in events):  # LayerDrop has skipped every block
+                events.insert(place, ("state", index, value))
+        self._unblocked = []
         self._passes += 1
         for kind, index, value in events:
             if kind == "tokens":
@@ -128,7 +155,7 @@ class Penalty:
 
     def waiting(self, loss: Tensor | None = None) -> list[Captured]:
         """Return the captured states that have a gradient; with ``loss``, only of the forward passes that it uses."""
-        if self._events:
+        if self._events or self._unblocked:
             self._interpret()
         entries = [entry for entry in self._captured if getattr(entry.state, "requires_grad", False)]
         if loss is None or not entries:

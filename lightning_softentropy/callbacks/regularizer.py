@@ -15,9 +15,11 @@ from ..capture.layout import Layers
 from ..capture.runtime import Runtime
 from ..functional.estimator import EstimatorOptions
 from ..losses import SoftEntropyLoss
+from .attached import AttachedPenalty
 from .base import Callback
 from .lightning_steps import pulls_its_batches, runtime_of, steps_of
 from .monitor import StructureMonitor
+from .own_loop import loop_runtime
 from .penalty import Penalty
 
 Weight = float | Callable[[int], float]
@@ -65,15 +67,17 @@ class EntropyRegularizer(Callback):
         self.warmup_steps = warmup_steps
         self.stop_step = stop_step
         self.prefix = prefix
-        self.loss = SoftEntropyLoss(target=target, resample=resample, **options)
+        self.criterion = SoftEntropyLoss(target=target, resample=resample, **options)
         self._where = (layers, submodule, decoder, pad_token_id)
         self.penalty: Penalty | None = None
         self.values: dict[str, Tensor] = {}  # of the latest batch, by tag
+        self._attached: AttachedPenalty | None = None
+        self._loaded = False  # whether a checkpoint has set the step
         self._backward_seen = False
         self._unobserved = 0  # batches whose step called no layer
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"penalty": None}  # a copy is not part of the run
+        return vars(self) | {"penalty": None, "_attached": None}  # a copy is not part of the run
 
     @property
     def state_key(self) -> str:
@@ -86,9 +90,47 @@ class EntropyRegularizer(Callback):
         weight = self.weight(step) if callable(self.weight) else self.weight
         return weight * min(step / self.warmup_steps, 1) if self.warmup_steps else weight
 
+    def attach(self, model: Any, optimizer: Any) -> None:
+        """Regularise a loop of your own, which adds :meth:`loss` to its loss. The arguments are as the monitor's."""
+        self.start(loop_runtime(model), [])
+        assert self.penalty is not None
+        self._attached = AttachedPenalty(self.penalty, model, optimizer)
+        if self._loaded:
+            self._attached.steps.count, self._loaded = self._step, False
+
+    def loss(self) -> Tensor:
+        """Return the weighted term of the latest forward pass, or 0 where gradients are off. Call it on every rank."""
+        if self._attached is None or self.penalty is None:
+            raise RuntimeError("loss() needs attach(model, optimizer) first. In a Trainer, the callback adds the term.")
+        self.penalty.listen(False)
+        if torch.is_grad_enabled() and not self._attached.has_new_pass:
+            raise RuntimeError(
+                "loss() found no forward pass with gradients since its last call. Call it once after each."
+            )
+        term = self.term(self._attached.steps.count) if torch.is_grad_enabled() else None
+        self._attached.has_new_pass &= not torch.is_grad_enabled()
+        return torch.zeros((), device=self.penalty.runtime.device) if term is None else term
+
+    def close(self) -> None:
+        """End what :meth:`attach` began."""
+        self.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the step count, from which the points follow."""
+        if self._attached is not None:
+            self._step = self._global_step = self._attached.steps.count
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue a checkpoint's sequence of points."""
+        super().load_state_dict(state_dict)
+        self._loaded = self._attached is None
+        if self._attached is not None:
+            self._attached.steps.count = self._step
+
     def start(self, runtime: Runtime, others: list[Any]) -> None:
         """Take on a model, beside the run's other callbacks."""
-        mine = self.loss.estimator.points
+        mine = self.criterion.estimator.points
         for other in others:
             theirs = other.tracker.settings.points if isinstance(other, StructureMonitor) else None
             if mine is not None and theirs is not None and torch.equal(mine.cpu(), theirs.cpu()):
@@ -96,11 +138,15 @@ class EntropyRegularizer(Callback):
                     "The model would be trained on the monitor's points=, which it would learn. Change one."
                 )
         self.stop()
-        self.loss.sync = runtime.ranks.size > 1
-        self.penalty = Penalty(runtime, self.loss, *self._where)
+        self.criterion.sync = runtime.ranks.size > 1
+        self.penalty = Penalty(runtime, self.criterion, *self._where)
 
     def stop(self) -> None:
         """Take the hooks off."""
+        if self._attached is not None:
+            self._step = self._global_step = self._attached.steps.count
+            self._attached.remove()
+            self._attached = None
         if self.penalty is not None:
             self.penalty.remove()
         self.penalty = None

@@ -6,7 +6,7 @@ import hashlib
 import io
 from collections.abc import Callable, Mapping
 from enum import Enum
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -74,10 +74,15 @@ def map_leaves(fn: Callable[[Any], Any], batch: Any) -> Any:
     return rebuilt
 
 
+def slot_names(cls: type) -> list[str]:
+    """Return the attributes that a class keeps in slots."""
+    members = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
 def _attributes(batch: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(batch):
-        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    return getattr(batch, "__dict__", {})
+    slots = {name: getattr(batch, name) for name in slot_names(type(batch)) if hasattr(batch, name)}
+    return slots | getattr(batch, "__dict__", {})
 
 
 def map_tensors(fn: Callable[[Tensor], Any], batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """Learn a model's layout: trace the user's step on a few sequences, and test what the trace leaves open."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,11 +14,12 @@ from .layout import Layer, Layers, Layout, Site, Told, places, requested
 from .lineage import Seen
 from .listener import Pass
 from .models import Model, unwrapped
-from .padding import DOCUMENT_ARGUMENTS, has_fixed_meaning, mask_arguments, per_position
+from .padding import DOCUMENT_ARGUMENTS, has_fixed_meaning, mask_arguments, per_position, possible_masks
 from .runtime import Runtime, Step, out_of_memory
 from .tracing import Lookup, Trace
 from .windows import find_window
 
+_log = logging.getLogger("lightning.pytorch.softentropy")
 _FEW_ROWS = 8  # a table no larger holds segments or classes, if the model has another
 
 
@@ -26,43 +28,74 @@ class ModelNotRun(ValueError):
 
 
 def discover(
-    runtime: Runtime, model: Model, steps: Sequence[Step], batch: Batch, layers: Layers | None, number: int = 0
+    runtime: Runtime,
+    model: Model,
+    steps: Sequence[Step],
+    batch: Batch,
+    layers: Layers | None,
+    number: int = 0,
+    advice: str = "Say how to run it with forward_fn=lambda module, batch: ...",
 ) -> tuple[Step, Layout]:
     """Return the first step that runs the model on a batch, with the layout. All ranks give the same batch."""
     indexes, named = requested(model, layers)
     if indexes != [] and not model.blocks and model.backbone is None and not steps[0].returns_states:
         raise ValueError(model.problem)
     failures: dict[str, Exception] = {}
+    on_a_part: tuple[Step, Layout] | None = None  # a step that may only draw samples, from the start of the batch
     for step in steps:
-        for sample in _samples(batch, model):
-            trace = Trace(model, step, list(named.values()))
-            try:
-                with runtime.isolated() as snapshot:
-                    runtime.run(step, sample, number, trace)
-                runtime.has_collectives = snapshot.watcher.saw_collective
-            except Exception as error:
-                if out_of_memory(error):
-                    raise
-                failures[step.name] = error
-                continue
-            lookup = _token_lookup(trace, sample)
-            too_few = sample is not batch and model.pretrained is None and lookup and min(lookup.ids.shape) < 2
-            if _first_state(trace) is not None and not too_few:
-                layout = _Discovery(runtime, trace, sample, number, lookup).layout(indexes, named)
-                if step.time_first is None or step.time_first == (layout.window or layout).time_first:
-                    return step, layout
-    raise _not_run(model, steps, batch, failures) from next(iter(failures.values()), None)
+        if on_a_part is not None and step.enters:
+            break
+        found = _try_step(runtime, model, step, batch, number, list(named.values()), failures)
+        if found is None:
+            continue
+        layout = found.layout(indexes, named)
+        if step.time_first not in (None, (layout.window or layout).time_first):
+            continue
+        if failures and step.enters and not step.returns_states:
+            _log.info(f"The model is called with the batch's fields, since its step failed on the probe: {failures}")
+        if found.reads_much_of_the_batch():
+            return step, layout
+        on_a_part = on_a_part or (step, layout)
+    if on_a_part is not None:
+        return on_a_part
+    raise _not_run(model, steps, batch, failures, advice) from next(iter(failures.values()), None)
 
 
-def _not_run(model: Model, steps: Sequence[Step], batch: Batch, failures: dict[str, Exception]) -> ModelNotRun:
-    outcomes = [
-        f"{step.name}: {type(error).__name__}: {error}" if error else f"{step.name}: it calls none of the layers"
-        for step in steps
-        for error in [failures.get(step.name)]
-    ]
-    advice = "Say how to run it with forward_fn=lambda module, batch: ..." if failures else model.problem
-    opening = f"Could not run {type(unwrapped(model.module)).__name__} on a batch that holds {describe(batch.content)}."
-    return ModelNotRun("\n".join([opening, *outcomes, advice]))
+def _try_step(
+    runtime: Runtime,
+    model: Model,
+    step: Step,
+    batch: Batch,
+    number: int,
+    named: list[nn.Module],
+    failures: dict[str, Exception],
+) -> "_Discovery | None":
+    for sample in _samples(batch, model):
+        trace = Trace(model, step, named)
+        try:
+            with runtime.isolated() as snapshot:
+                runtime.run(step, sample, number, trace)
+        except Exception as error:
+            if out_of_memory(error):
+                raise
+            failures[step.name] = error
+            continue
+        runtime.has_collectives = snapshot.watcher.saw_collective
+        lookup = _token_lookup(trace, sample)
+        too_few = sample is not batch and model.pretrained is None and lookup and min(lookup.ids.shape) < 2
+        if _first_state(trace) is not None and not too_few:
+            return _Discovery(runtime, trace, sample, number, lookup)
+    return None
+
+
+def _not_run(
+    model: Model, steps: Sequence[Step], batch: Batch, failures: dict[str, Exception], advice: str
+) -> ModelNotRun:
+    lines = [f"Could not run {type(unwrapped(model.module)).__name__} on a batch that holds {describe(batch.content)}."]
+    for step in steps:
+        error = failures.get(step.name)
+        lines.append(f"{step.name}: {type(error).__name__}: {error}" if error else f"{step.name}: it calls no layer")
+    return ModelNotRun("\n".join([*lines, advice if failures else model.problem]))
 
 
 def _samples(batch: Batch, model: Model) -> list[Batch]:
@@ -84,14 +117,23 @@ def _token_lookup(trace: Trace, batch: Batch) -> Lookup | None:
     if state is None:
         return None
     count = state.shape[:-1].numel()
+    parts = fields(batch.content)
+    main = parts.get(input_key(parts))  # type: ignore[arg-type]
     ranked = []
     for index in sorted(state.lookups):
         lookup = trace.lookups[index]
         ids = torch.atleast_2d(lookup.ids)
-        in_batch = ids.ndim == 2 and find_window(batch.content, ids, False) is not None
-        counts = _counts_upwards(ids)
-        if (lookup.ids.ndim == 2 or ids.numel() == count) and ids.ndim == 2 and (in_batch or not counts):
-            ranked.append(((not counts, lookup.rows > _FEW_ROWS, ids.numel() == count, in_batch, lookup.rows), lookup))
+        if ids.ndim != 2 or (lookup.ids.ndim == 1 and ids.numel() != count):
+            continue
+        window, counts = find_window(batch.content, ids, False), _counts_upwards(ids)
+        is_main = window is not None and window.source(batch.content) is main
+        if window is not None or not counts:
+            ranked.append(
+                (
+                    (ids.numel() == count, is_main, not counts, lookup.rows > _FEW_ROWS, bool(window), lookup.rows),
+                    lookup,
+                )
+            )
     declared = [lookup for _, lookup in ranked if lookup.site.owner in _input_embeddings(trace.model)]
     return declared[0] if declared else max(ranked, key=lambda pair: pair[0], default=(0, None))[1]
 
@@ -137,15 +179,23 @@ class _Discovery:
             layer._replace(name=name, time_first=layout.time_first != flip, is_last=seen is trace.last)
             for (name, seen), layer, flip in zip(chosen.items(), layers, flipped, strict=False)
         ]
+        layout.layers = [layer._replace(norm=trace.last_norm) if layer.is_last else layer for layer in layout.layers]
         layout.told, layout.told_first = self._told(
             None if ids is None else ids.shape, (layout.window or layout).time_first
         )
+        if self.lookup is not None and isinstance(self.lookup.site.owner, nn.Module):
+            layout.parts["0"] = self.lookup.site.owner
+        layout.parts |= {str(place): block for place, block in enumerate(trace.blocks_run, start=1)}
         if self.lookup is not None:
             layout.padding_idx = getattr(self.lookup.site.owner, "padding_idx", None)
             before = trace.lookups[: trace.entries[0].lookups_before] if trace.entries else trace.lookups
             calls = [other.site.call for other in before if other.site.owner is self.lookup.site.owner]
             layout.later_lookups = max(calls, default=0) - self.lookup.site.call
         return layout
+
+    def reads_much_of_the_batch(self) -> bool:
+        sizes = [tensor.numel() for tensor in tensors(self.batch.content) if is_integer(tensor) and tensor.ndim == 2]
+        return self.lookup is None or 3 * self.lookup.ids.numel() > min(sizes[:1], default=0)
 
     def _counted(self, site: Site) -> Site:
         return site._replace(calls=max(self.trace.calls[site.owner], site.call + 1))
@@ -252,12 +302,13 @@ class _Discovery:
         """Return whether the ids are time-first, and which states lie the other way round from the ids.
 
         Shapes decide where they can. Otherwise the tokens at index 0 of an axis are changed: only along time does
-        that reach the other indexes.
+        that reach the other indexes, and far more than any routing across the batch does.
         """
         shape = torch.atleast_2d(ids).shape
         flipped = [seen.shape[:2] != shape and seen.shape[:2] == shape[::-1] for seen in watched]
-        if self.model.pretrained is not None or self.lookup is None:
-            return False, flipped
+        if self.model.pretrained is not None or self.lookup is None:  # transformers takes its ids batch first
+            given = self.trace.path.get(self.model.backbone, {}).get("input_ids")  # type: ignore[arg-type]
+            return isinstance(given, Tensor) and given.shape != shape and given.shape == shape[::-1], flipped
         if 1 in shape:
             return shape[0] > 1, flipped
         usual = self._run(layout)
@@ -281,7 +332,7 @@ class _Discovery:
         along_first = as_ids(first_row[-1], flipped[-1])[1:].mean()
         if along_first == 0:
             return False, flipped
-        return bool(along_first > as_ids(changes(1)[-1], flipped[-1])[:, 1:].mean()), flipped
+        return bool(along_first > 20 * as_ids(changes(1)[-1], flipped[-1])[:, 1:].mean()), flipped
 
 
 def _told_of(module: nn.Module, arguments: Arguments, shape: torch.Size | None, time_first: bool) -> Told:
@@ -289,11 +340,11 @@ def _told_of(module: nn.Module, arguments: Arguments, shape: torch.Size | None, 
     names = dict.fromkeys([*parameter_names(module), *map(str, arguments)])
     is_torchs = type(unwrapped(module)).__module__.startswith("torch.nn")  # whose other masks are (seq, seq)
     masks, turned = [], []
-    for name in mask_arguments(names):
+    for name in [*mask_arguments(names), *possible_masks(names)]:
         value = arguments.get(name)
         is_turned = time_first and not has_fixed_meaning(name)
         if isinstance(value, Tensor) and shape is not None:
-            if per_position(value, shape, is_turned) is None:
+            if value.ndim > 1 and per_position(value, shape, is_turned) is None:
                 continue
             if shape[0] != shape[1]:
                 is_turned = value.shape == shape[::-1]

@@ -45,13 +45,12 @@ def parameter_names(module: nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def looked_up(func: Any, args: Any) -> tuple[int, int] | None:
-    """If an operation looks up rows of a table, return which of its arguments are the ids and the table."""
-    ids, table = (1, 0) if func is Tensor.__getitem__ else (0, 1)
-    if func not in (nn.functional.embedding, Tensor.__getitem__) or len(args) < 2 or not is_integer(args[ids]):
-        return None
-    is_weight = func is nn.functional.embedding or isinstance(args[table], nn.Parameter)
-    return (ids, table) if is_weight and args[table].ndim == 2 else None
+def looked_up(func: Any, args: Any) -> int | None:
+    """If an operation embeds ids, return which of its arguments they are."""
+    if func in (nn.functional.embedding, nn.functional.one_hot) and args:
+        return 0
+    is_table = func is Tensor.__getitem__ and isinstance(args[0], nn.Parameter) and args[0].ndim == 2
+    return 1 if is_table and is_integer(args[1]) else None
 
 
 class _Hook:
@@ -78,6 +77,14 @@ class _Before(_Hook):
         return positional, more | {key: value for key, value in changed.items() if key not in keys}
 
 
+class _BeforeCall(_Hook):
+    def __init__(self, hear: Callable[[Any, dict[str, Any]], Any]) -> None:
+        self.hear = hear
+
+    def __call__(self, module: nn.Module, args: Any, more: Any) -> None:
+        self.hear(args, more)
+
+
 class _After(_Hook):
     def __init__(self, hear: Callable[[Any], Any]) -> None:
         self.hear = hear
@@ -96,6 +103,10 @@ class Hooks:
         """Call ``hear(arguments by name)`` ahead of all other hooks. It may return some to replace."""
         hook = _Before(parameter_names(module), hear)
         self._handles.append(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+
+    def before_call(self, module: nn.Module, hear: Callable[[Any, dict[str, Any]], Any]) -> None:
+        """Call ``hear(args, kwargs)`` ahead of all other hooks."""
+        self._handles.append(module.register_forward_pre_hook(_BeforeCall(hear), prepend=True, with_kwargs=True))
 
     def after(self, module: nn.Module, hear: Callable[[Any], Any]) -> None:
         """Call ``hear(output)``."""

@@ -78,6 +78,16 @@ def replacing_flex_attention(replace: Callable[[Callable[..., Any]], Callable[..
         flex.flex_attention_hop = operator
 
 
+def write_summary(writer: Any, summary: Any, step: int) -> None:
+    """Write a protocol buffer through a SummaryWriter, whose own methods take no description."""
+    writer._get_file_writer().add_summary(summary, step)
+
+
+def shared_store() -> Any:
+    """Return the key-value store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def forget_workers(loader: Any) -> None:
     """Make a DataLoader start new workers, in place of the persistent ones that it has."""
     loader._iterator = None

@@ -103,13 +103,14 @@ def evaluating(root: nn.Module) -> Iterator[None]:
         backends.mha.set_fastpath_enabled(False)  # it passes nested tensors between the layers
         try:
             for module, _ in modes:
-                module.training = False  # eval() may do more, such as merging LoRA weights
+                module.training = False
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "flex_attention called without")
                 yield
         finally:
             for module, mode in modes:
                 module.training = mode
+            torch.clear_autocast_cache()  # an autocast around us would train on our casts, which have no graph
 
 
 def _attend_in_parts(

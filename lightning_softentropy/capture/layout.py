@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -41,6 +41,7 @@ class Layer(NamedTuple):
     width: int
     time_first: bool = False
     is_last: bool = False
+    norm: nn.Module | None = None  # the final one, if the model applies it to only some positions at a time
 
 
 class Told(NamedTuple):
@@ -65,6 +66,7 @@ class Layout:
     time_first: bool = False  # of the ids
     window: Window | None = None
     padding_idx: int | None = None
+    parts: dict[str, nn.Module] = field(default_factory=dict)  # the embedding or block that makes each numbered layer
     anchor: Site | None = None  # the last block's output, after which a function's calls are counted
 
     def by_sequence(self, ids: Tensor) -> Tensor:
@@ -78,6 +80,8 @@ class Layout:
         layer, given = self.layers[slot], tuple(state.shape)
         if hasattr(state, "full_tensor"):  # a DTensor, under tensor parallelism
             state = state.full_tensor()
+        if layer.norm is not None:
+            state = layer.norm(state)
         if state.ndim == 2 and shape is not None and len(state) == shape[0] * shape[1]:
             state = state.unflatten(0, tuple(shape)[::-1] if layer.time_first else tuple(shape))
         if state.ndim == 2:

@@ -36,6 +36,8 @@ class State:
 
     source: Seen  # the block or the function that made it
     handovers: list[Seen] = field(default_factory=list)  # the modules outside the blocks that gave or took it
+    behind: "State | None" = None  # if a linear layer outside the blocks has led to it, what the first such read
+    norm: Any = None  # a module that only some of its positions have been through
 
 
 class Descent(NamedTuple):

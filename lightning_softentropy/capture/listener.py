@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .hooks import Arguments, Hooks, Operations, looked_up
 from .layout import LOOKUP, Layout, Site
+from .models import callable_parts
 from .runtime import Enough
 
 Kind = Literal["tokens", "told", "state"]
@@ -57,6 +58,18 @@ class Listener:
         self._anchor_calls = 0
         return Operations(self._operate) if self._lookups or self._functions else nullcontext()
 
+    def on_blocks(self, hear: Callable[[Any], None]) -> None:
+        """Also call ``hear`` whenever one of the blocks starts."""
+        for block in self.layout.model.blocks:
+            for part in callable_parts(block):
+                self._hooks.before(part, hear)
+
+    def catch_up(self, module: nn.Module, arguments: Arguments) -> None:
+        """Hear the arguments of a call that had begun when the hooks were added."""
+        for index, told in enumerate(self.layout.told):
+            if told.module is module:
+                self._on_told(index, told.names, arguments)
+
     def remove(self) -> None:
         self._hooks.remove()
 
@@ -75,12 +88,12 @@ class Listener:
         self._calls.clear()
 
     def _operate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._lookups and (where := looked_up(func, args)):
+        if self._lookups and (where := looked_up(func, args)) is not None:
             args = list(args)
             for index in self._lookups:
-                others = self.hear("tokens", index, args[where[0]])
+                others = self.hear("tokens", index, args[where])
                 if others is not None:
-                    args[where[0]] = others
+                    args[where] = others
         result = func(*args, **kwargs)
         anchor = self.layout.anchor
         if anchor is not None and self._anchor_calls and self._anchor_calls % (anchor.call + 1) == 0:

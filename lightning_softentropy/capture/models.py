@@ -70,6 +70,13 @@ def has_forward(module: nn.Module) -> bool:
     return owner is not nn.Module and owner.__name__ != "LightningModule"
 
 
+def callable_parts(block: nn.Module) -> list[nn.Module]:
+    """Return a block itself or, if it is a list that is not called, its parts."""
+    if has_forward(block):
+        return [block]
+    return [part for child in block.children() for part in callable_parts(child)]
+
+
 def vocabulary_projections(root: nn.Module) -> list[nn.Module]:
     """Return the linear layers that give a score for each row of one of the embeddings."""
     tables = [module for module in root.modules() if isinstance(module, nn.Embedding)]

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..functional.labels import IGNORE, document_starts
-from .batches import fields, input_key
+from .batches import fields, input_key, is_integer
 from .layout import Layout
 from .windows import Window
 
 _MASK = re.compile(r"((src|tgt|trg|input|token|self|seq|key|pad|padding|att|attn|attention)_)*masks?")
+_POSSIBLE = re.compile(r"mask|pad|attn_bias|lengths?$|(^|_)lens$")
 _POSITIONS = ("position_ids", "input_pos", "positions")
 _BOUNDS = ("cu_seq_lens_q", "cu_seqlens")
 DOCUMENT_ARGUMENTS = (*_POSITIONS, *_BOUNDS, "seq_idx")
@@ -32,6 +33,11 @@ def mask_arguments(names: Iterable[Any]) -> list[str]:
     if any(name.startswith(("tgt", "trg")) for name in masks):
         masks = [name for name in masks if not name.startswith("src")]
     return sorted(masks, key=lambda name: not has_fixed_meaning(name))
+
+
+def possible_masks(names: Iterable[Any]) -> list[str]:
+    """Return the other arguments that may say where padding is. They count only where their values prove it."""
+    return [name for name in names if isinstance(name, str) and _POSSIBLE.search(name) and not _MASK.fullmatch(name)]
 
 
 def has_fixed_meaning(name: str) -> bool:
@@ -91,7 +97,10 @@ def read_text(
 
     parts = fields(batch)
     named = ~_named_padding(layout, ids, parts, pad_token_id, positions is not None, like)
-    mask = _given_mask(given, ids, named)
+    for name, value in given:
+        if ids is not None and possible_masks([name]):
+            named = named & ~_proven_padding(value, ids)
+    mask = _given_mask(given, ids, named, is_strict=layout.model.pretrained is not None)
     if mask is None:
         mask = _batch_mask(layout, parts, window, shape)
     mask = named if mask is None else mask.to(device)
@@ -109,23 +118,21 @@ def _fits(positions: Tensor, shape: torch.Size) -> bool:
     return positions.shape in (shape, shape[1:], (1, shape[1]))
 
 
-def _given_mask(given: list[tuple[str, Tensor]], ids: Tensor | None, named: Tensor) -> Tensor | None:
+def _given_mask(given: list[tuple[str, Tensor]], ids: Tensor | None, named: Tensor, is_strict: bool) -> Tensor | None:
     for name, value in given:
         fixed = has_fixed_meaning(name) and value.ndim == 2
         mask = per_position(value, named.shape, time_first=False) if _MASK.fullmatch(name) else None
         if mask is None:
             continue
-        if name.endswith("key_padding_mask"):
-            return mask == 0
-        if fixed:
-            return mask
+        if fixed and name == "attention_mask" and (is_strict or is_integer(mask)):
+            return mask  # whose values may number the documents
         text = _text_side(name, mask, ids)
         return text if value.ndim == 2 else text & named  # a mask of pairs may be causal and no more
     return None
 
 
 def _text_side(name: str, mask: Tensor, ids: Tensor | None) -> Tensor:
-    """Read a mask whose meaning no library fixes. Padding is one token, and lies at the ends of rows."""
+    """Read a mask of a model's own, whichever way round it is. Padding is one token, and lies at the ends of rows."""
     zero_is_text = (mask < 0).any() | ("pad" in name)  # an additive mask, or one that marks the padding
     text = (mask == 0) == zero_is_text
     other_way = ~text.any()
@@ -133,7 +140,22 @@ def _text_side(name: str, mask: Tensor, ids: Tensor | None) -> Tensor:
         other_way = other_way | (_one_token(ids, text) & ~_one_token(ids, ~text))
     padding = text == other_way
     at_ends = (padding == (_leading(padding) | _trailing(padding))).all()
-    return ~(padding & at_ends)
+    return ~(padding & (at_ends | has_fixed_meaning(name)))
+
+
+def _proven_padding(value: Tensor, ids: Tensor) -> Tensor:
+    """Return the side of a mask, or the ends past some lengths, if that is one token at the ends of rows."""
+    is_lengths = value.shape == ids.shape[:1]
+    mask = (
+        torch.arange(ids.shape[1], device=ids.device) < value[:, None]
+        if is_lengths
+        else per_position(value, ids.shape, False)
+    )
+    padding = torch.zeros_like(ids, dtype=torch.bool)
+    for side in () if mask is None else (mask == 0, mask != 0):
+        is_proven = _one_token(ids, side) & (side == (_leading(side) | _trailing(side))).all() & ~side.all()
+        padding = padding | (side & is_proven)
+    return padding
 
 
 def _batch_mask(layout: Layout, parts: Mapping[Any, Any], window: Window | None, shape: torch.Size) -> Tensor | None:
@@ -141,11 +163,19 @@ def _batch_mask(layout: Layout, parts: Mapping[Any, Any], window: Window | None,
     mask = parts.get("decoder_attention_mask" if layout.model.decoder else "attention_mask")
     # Beside another stack, the mask may be that of another sequence.
     is_main = layout.model.is_alone or (window is not None and window.source(parts) is parts.get("input_ids"))
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or not is_main:
+    if not isinstance(mask, Tensor) or not is_main:
         return None
+    if mask.ndim > 2:  # as of several choices, which the step flattens
+        return mask.reshape(shape) if mask.numel() == shape.numel() else None
     if window is not None and mask.shape[window.time_first] == shape[0] and not layout.model.decoder:
         return window.cut(mask, shape[1], fill=1)
-    return per_position(mask, shape, layout.time_first)
+    lined_up = per_position(mask, shape, layout.time_first)
+    if lined_up is None and not mask.all():
+        raise ValueError(
+            f"The batch's attention_mask has shape {tuple(mask.shape)} and the model reads {tuple(shape)} positions, "
+            "so padding cannot be told. Pass the mask to the model."
+        )
+    return lined_up
 
 
 def padding_token(config: Any, padding_idx: int | None, pad_token_id: int | None) -> int | None:

@@ -22,9 +22,10 @@ _NOT_THE_MODELS = (
     "logging",
     "pytorch_lightning",
     "torch.distributed",
-    "torch.optim",
     "torch.utils.data",
     "transformers.trainer",
+    "transformers.training_args",
+    "datasets",
 )
 
 
@@ -81,7 +82,7 @@ class Runtime:
     ranks: Ranks = field(default_factory=Ranks)
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     wrapper: nn.Module | None = None  # FSDP1 or ZeRO-3 around the root
-    beside: list[Any] = field(default_factory=list)  # other state that a step or a batch's hooks may change
+    beside: Callable[[], list[Any]] = list  # returns other state that a step or a batch's hooks may change
     has_collectives: bool = False  # whether the model's forward pass was seen to involve other ranks
 
     @classmethod
@@ -105,7 +106,9 @@ class Runtime:
                 call_inside(self.wrapper, lambda _: None, None)
             self._reshard()
             try:
-                with snapshot_of([self.root, *self.beside], self.sharded) as snapshot:
+                with snapshot_of([self.root, *self.beside()], self.sharded) as snapshot:
+                    if not self.sharded:  # a train() of the user's may do more than set the mode
+                        self.root.eval()
                     yield snapshot
             finally:
                 self._reshard()

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .batches import slot_names
 from .internals import PARAMETERS, WriteWatcher, storage_of
 
 _MOST_ITEMS = 4096  # a longer container is data: it is put back, but its items are not searched for state
@@ -29,14 +30,16 @@ _CODE = (types.FunctionType, types.MethodType, partial)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 # What holds one of these is shared with another thread or process, whose changes must stand.
 _LIVE = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread, socket.socket)
-_LIBRARIES = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "transformers", "numpy"}
+_LIBRARIES = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "transformers", "numpy", "torchmetrics"}
+_LIBRARIES |= {"accelerate", "deepspeed", "lightning_softentropy"}
 
 
 class Snapshot:
     """A context that undoes every change to what can be reached from ``roots``.
 
-    That is attributes, containers, tensors, arrays, random generators, iterators and the positions of files, and the
-    random generators that their code names. A tensor is copied only when an operation is about to write to it.
+    That is attributes, containers, tensors, arrays, random generators, iterators and the positions of files. Of
+    what their code refers to, it is random generators, iterators, the numbers of classes, and lists of losses. A tensor
+    is copied only when an operation is about to write to it.
 
     Args:
         roots: Where the search starts.
@@ -61,8 +64,9 @@ class Snapshot:
                 self._seen[id(thing)] = thing
                 pending += self._keep(thing)
         held = [thing for thing in self._seen.values() if isinstance(thing, nn.Module) or not self._skip(thing)]
-        for generator in _generators_behind(held):
-            self._keep_generator(generator)
+        for thing in _behind_code(held):
+            if id(thing) not in self._seen or isinstance(thing, _CODE):
+                self._keep_named(thing)
         self.watcher.__enter__()
         return self
 
@@ -92,16 +96,39 @@ class Snapshot:
             return self._keep_object(thing)
         return ()
 
+    def _keep_named(self, thing: Any) -> None:
+        """Remember what training depends on of an object that is not held, but that the code refers to."""
+        if isinstance(thing, _GENERATORS):
+            self._keep_generator(thing)
+        elif type(thing) is list:
+            self._undo.append(partial(_drop_new_losses, thing, len(thing)))
+        elif isinstance(thing, type) and not _is_library(thing):
+            numbers = {name: value for name, value in vars(thing).items() if isinstance(value, int | float | None)}
+            self._undo.append(partial(_reset_class, thing, numbers))
+        elif isinstance(thing, types.FunctionType) and not _is_library(thing):
+            for cell in filter(lambda cell: cell != types.CellType(), thing.__closure__ or ()):
+                self._stand_in(cell.cell_contents, partial(setattr, cell, "cell_contents"))
+            for name in set(_names(thing.__code__)) & thing.__globals__.keys():
+                self._stand_in(thing.__globals__[name], partial(thing.__globals__.__setitem__, name))
+
+    def _stand_in(self, value: Any, replace: Callable[[Any], None]) -> None:
+        """An iterator cannot be wound back, so a copy takes its place."""
+        if isinstance(value, Iterator) and self._hides_its_place(value):
+            self._undo.append(partial(replace, value))
+            replace(_copy_when_used(value))
+
     def _keep_object(self, thing: Any) -> Iterable[Any]:
         attributes = getattr(thing, "__dict__", {})
         if self._skip(thing):
             return thing.children() if isinstance(thing, nn.Module) else ()
         if not isinstance(thing, nn.Module) and any(isinstance(value, _LIVE) for value in attributes.values()):
             return ()
+        if isinstance(thing, torch.optim.Optimizer):  # only its step() writes to its large state
+            self._seen[id(attributes.get("state"))] = None
         if self._sharded and isinstance(thing, nn.Module):
             self._seen[id(attributes[PARAMETERS])] = None
             return [attributes, *attributes[PARAMETERS].values()]
-        slots = {name: getattr(thing, name) for name in _slot_names(type(thing)) if hasattr(thing, name)}
+        slots = {name: getattr(thing, name) for name in slot_names(type(thing)) if hasattr(thing, name)}
         self._undo += [partial(object.__setattr__, thing, name, value) for name, value in slots.items()]
         return [attributes, *slots.values()]
 
@@ -113,8 +140,8 @@ class Snapshot:
             return ()
         if isinstance(container, dict | list):
             for key, value in items if is_dict else enumerate(items):
-                if isinstance(value, Iterator) and self._hides_its_place(value):
-                    container[key] = _copy_when_used(value)
+                if isinstance(value, Iterator):
+                    self._stand_in(value, partial(container.__setitem__, key))
         return [value for _, value in items] if is_dict else items
 
     def _hides_its_place(self, iterator: Iterator[Any]) -> bool:
@@ -161,11 +188,6 @@ class Snapshot:
         except OSError:  # a text file that is being iterated does not tell
             return
         self._undo.append(lambda: file.closed or file.seek(position))
-
-
-def _slot_names(cls: type) -> list[str]:
-    members = [item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items()]
-    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
 def _copy_when_used(iterator: Iterator[Any]) -> Iterator[Any]:
@@ -225,15 +247,32 @@ def _write_back(storage: torch.UntypedStorage, saved: Tensor) -> None:
         now.copy_(saved)
 
 
-def _generators_behind(things: list[Any]) -> list[Any]:
-    """Return the random generators that the objects' classes and functions refer to."""
+def _drop_new_losses(shared: list[Any], length: int) -> None:
+    """A model may collect auxiliary losses in a global list, which only the end of its step would have emptied."""
+    if all(isinstance(item, Tensor) and item.is_floating_point() and item.numel() == 1 for item in shared[length:]):
+        del shared[length:]
+
+
+def _reset_class(cls: type, numbers: dict[str, Any]) -> None:
+    for name, value in numbers.items():
+        if vars(cls).get(name) is not value:
+            setattr(cls, name, value)
+
+
+def _is_library(code: Any) -> bool:
+    package = str(code.__module__).partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
+
+
+def _behind_code(things: list[Any]) -> list[Any]:
+    """Return the objects' classes and functions, and what those refer to."""
     front = [*{type(thing) for thing in things}, *(thing for thing in things if isinstance(thing, _CODE))]
     found = {id(thing): thing for thing in front}
     for _ in range(_CODE_DEPTH):
         new = {id(part): part for thing in front for part in _references(thing) if id(part) not in found}
         found |= new
         front = list(new.values())
-    return [thing for thing in found.values() if isinstance(thing, _GENERATORS)]
+    return list(found.values())
 
 
 def _references(thing: Any) -> Iterable[Any]:
@@ -245,8 +284,7 @@ def _references(thing: Any) -> Iterable[Any]:
         items = thing.values() if isinstance(thing, dict) else thing
         return items if len(thing) <= 16 else ()
     owner = thing if isinstance(thing, type | types.FunctionType) else type(thing)
-    package = str(owner.__module__).partition(".")[0]
-    if package in _LIBRARIES or package in sys.stdlib_module_names:
+    if _is_library(owner):
         return vars(thing).values() if isinstance(thing, types.SimpleNamespace) else ()
     if isinstance(thing, types.FunctionType):
         named = [thing.__globals__[name] for name in _names(thing.__code__) if name in thing.__globals__]

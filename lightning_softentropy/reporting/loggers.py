@@ -1,20 +1,19 @@
-"""Write values, pictures and TensorBoard's layout to a trainer's loggers."""
+"""Write values, pictures and text to a trainer's loggers."""
 
 import math
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..analysis.report import Report
+from ..capture.internals import write_summary
+from ..capture.sharding import patched
 
 _HEADLINES = ("entropy", "variation", "regularity", "disentanglement", "share", "optimality")
-
-# TensorBoard serves only a run's last layout, so each monitor writes the charts of those before it as well.
-_layouts: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+Describe = Callable[[str], str]
 
 
 def tag(prefix: str, key: str) -> str:
@@ -33,42 +32,35 @@ def tagged(prefix: str, report: Report) -> dict[str, float]:
     return values
 
 
-def layout(tags: Iterable[str]) -> dict[str, Any]:
-    """Return Custom Scalars charts that show a measure's label sets together, with a section for each group."""
-    sections: dict[str, Any] = {}
-    for name in tags:
-        if match := re.search(r"/(?:plugin/)?(disentanglement|share|regularity|variation|optimality|entropy$)", name):
-            group = name[: match.start(1) - 1]
-            if not group.endswith("_stderr"):
-                lines = sections.setdefault(group, {}).setdefault(match[1], ["Multiline", []])[1]
-                lines.append(f"^(.*-)?{re.escape(name)}$")  # a logger's own prefix ends in a dash
-    return sections
-
-
 @dataclass
 class Sink:
     """Somewhere to log to."""
 
     scalars: Callable[[Mapping[str, float], int], Any]
-    picture: Callable[[str, np.ndarray, int], Any] | None = None
+    picture: Callable[[str, np.ndarray, int], Any] | None = None  # of a logger other than TensorBoard's
     writer: Any = None  # TensorBoard's
+    folder: str | None = None
 
     @classmethod
     def of_writer(cls, writer: Any) -> Self:
         """Log through a SummaryWriter."""
-        return cls(
-            lambda values, step: [writer.add_scalar(name, value, step) for name, value in values.items()],
-            lambda name, image, step: writer.add_image(name, image, step, dataformats="HWC"),
-            writer,
-        )
+
+        def scalars(values: Mapping[str, float], step: int) -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+        return cls(scalars, writer=writer, folder=str(writer.get_logdir()))
 
     @classmethod
     def of_logger(cls, logger: Any) -> Self:
-        """Log through a Lightning logger, told by its name since ``isinstance`` fails across the two packages."""
+        """Log through a Lightning or Fabric logger, told by its name since ``isinstance`` fails across the packages."""
         kinds = {base.__name__ for base in type(logger).__mro__}
-        sink = cls.of_writer(logger.experiment) if "TensorBoardLogger" in kinds else cls(logger.log_metrics)
-        sink.scalars = lambda values, step: logger.log_metrics(dict(values), step=step)
-        if "WandbLogger" in kinds:
+        folder = getattr(logger, "log_dir", None)
+        sink = cls(lambda values, step: logger.log_metrics(dict(values), step=step))
+        sink.folder = folder if isinstance(folder, str) else None
+        if "TensorBoardLogger" in kinds:
+            sink.writer = logger.experiment
+        elif "WandbLogger" in kinds:
             sink.picture = lambda name, image, step: logger.log_image(name, [image], step)
         elif "MLFlowLogger" in kinds:
             sink.picture = lambda name, image, step: logger.experiment.log_image(
@@ -76,10 +68,40 @@ class Sink:
             )
         return sink
 
-    def add_charts(self, tags: Iterable[str]) -> None:
-        """Add these tags' charts to TensorBoard's Custom Scalars."""
+    @property
+    def shows_pictures(self) -> bool:
+        return self.picture is not None or self.writer is not None
+
+    def log(self, values: Mapping[str, float], step: int, describe: Describe | None) -> None:
+        """Write scalars. TensorBoard takes a tag's description from its first value."""
+        if self.writer is None or describe is None:
+            self.scalars(values, step)
+            return
+        with patched(self.writer, "add_scalar", partial(self._described_scalar, describe)):
+            self.scalars(values, step)
+
+    def _described_scalar(self, describe: Describe, name: str, value: float, step: int) -> None:
+        from torch.utils.tensorboard import summary
+
+        self._write(summary.scalar(name, value), "scalars", describe(name), step)
+
+    def show(self, name: str, image: np.ndarray, step: int, description: str) -> None:
+        """Write a ``(height, width, 3)`` picture."""
+        if self.picture is not None:
+            self.picture(name, image, step)
+        elif self.writer is not None:
+            from torch.utils.tensorboard import summary
+
+            self._write(summary.image(name, image, dataformats="HWC"), "images", description, step)
+
+    def say(self, name: str, text: str, step: int, description: str) -> None:
+        """Write to TensorBoard's Text tab."""
         if self.writer is not None:
-            known = _layouts.setdefault(self.writer, {})
-            if (merged := known | layout(tags)) != known:
-                known.update(merged)
-                self.writer.add_custom_scalars(merged)
+            from torch.utils.tensorboard import summary
+
+            self._write(summary.text(name, text), "text", description, step)
+
+    def _write(self, summary: Any, plugin: str, description: str, step: int) -> None:
+        metadata = summary.value[0].metadata
+        metadata.plugin_data.plugin_name, metadata.summary_description = plugin, description
+        write_summary(self.writer, summary, step)

@@ -1,6 +1,7 @@
 """Which run a job belongs to. A job is one start of a trainer, and a resumed run has several."""
 
 import json
+import time
 import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Self
@@ -26,6 +27,10 @@ class Job:
     parent: str | None = None  # the job that wrote its checkpoint
     # A parent of format 1 has no id, and is known by a point that it logged: its step and entropy.
     parent_point: tuple[int, float] | None = None
+    started: float = field(default_factory=time.time)
+    options: str | None = None  # those that the values depend on
+    probe: str | None = None  # its fingerprint
+    widths: list[int] | None = None  # of the layers
 
     def to_json(self) -> str:
         return json.dumps({key: value for key, value in asdict(self).items() if value is not None})

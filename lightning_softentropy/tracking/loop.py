@@ -1,6 +1,6 @@
 """What a trainer lends to the tracker for a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from ..analysis.report import Report
 from ..capture.batches import Batch, Origin
 from ..capture.runtime import Runtime, Step
+from .findings import Finding
 from .history import History
 from .jobs import Job
 
@@ -19,7 +20,11 @@ class Display(Protocol):
 
     def log(self, report: Report, step: int) -> None: ...
 
-    def draw(self, history: History, force: bool = False) -> None: ...
+    def keep(self, history: History, job: Job) -> None: ...
+
+    def tell(self, finding: Finding, step: int) -> None: ...
+
+    def draw(self, history: History, findings: Sequence[Finding], force: bool = False) -> None: ...
 
 
 @dataclass
@@ -38,4 +43,5 @@ class Loop:
     steps: Callable[[Origin], list[Step]] = lambda _: []
     data: Callable[[], AbstractContextManager[tuple[Any, Origin]]] = lambda: nullcontext((None, "validation"))
     prepare: Callable[[Batch], Batch] = lambda batch: batch
+    optimizers: Callable[[], Iterable[Any]] = list
     folders: list[str] = field(default_factory=list)

@@ -32,7 +32,7 @@ class ProbeSource:
         self.collecting = False
         self.unreadable = ""  # why the validation data was given up
         self._probe = self._new_probe()
-        self._measurement: Measurement | None = None
+        self.current: Measurement | None = None
         self._held: list[Batch] = []
         self._held_bytes = 0
 
@@ -42,9 +42,9 @@ class ProbeSource:
     def measurement(self) -> Measurement | None:
         """Return the measurement of the probe, or None while batches are being collected. Call it on every rank."""
         ranks = self.loop.runtime.ranks
-        if self._measurement is not None and self._probe.is_outdated():
-            self._measurement = None
-        if self._measurement is None and not self.collecting:
+        if self.current is not None and self._probe.is_outdated():
+            self.current = None
+        if self.current is None and not self.collecting:
             self._probe = self._new_probe()
             self._probe.extend(ranks.pooled(self.known))
             if not self._probe.pieces:
@@ -52,10 +52,10 @@ class ProbeSource:
             self.collecting = not self._probe.pieces
             if not self.collecting:
                 self._settle()
-        return self._measurement
+        return self.current
 
     def _settle(self) -> None:
-        self._measurement = self.loop.runtime.ranks.together(lambda: Measurement(self._probe))
+        self.current = self.loop.runtime.ranks.together(lambda: Measurement(self._probe))
         self.known, self.collecting = self.known or self._probe.batches, False
 
     def _read(self) -> None:
@@ -83,10 +83,10 @@ class ProbeSource:
             batches = ranks.pooled(Batch(content, origin, loader) for loader, content in stream)
             self._probe.extend(map(self.loop.prepare, batches if self.given is not None else _or_unreadable(batches)))
 
-    def offer(self, content: Any, origin: Origin) -> None:
-        """Add the batches that are about to be used. Call it on every rank."""
+    def offer(self, batches: list[Batch]) -> None:
+        """Add each rank's batches as they pass. Call it on every rank."""
         is_first = not self._probe.pieces
-        self._probe.extend(self.loop.runtime.ranks.pooled([Batch.as_seen(content, origin)]))
+        self._probe.extend(self.loop.runtime.ranks.pooled(batches))
         if self._probe.is_full:
             self._settle()
         elif is_first and self._probe.pieces:  # a mistake in the labels shows on the first batch

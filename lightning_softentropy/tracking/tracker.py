@@ -1,17 +1,22 @@
 """The monitor's work, for any trainer: when to measure, what to log, and how to carry on after a failure."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from torch import Tensor
+
 from ..analysis.loaders import as_batches
+from ..analysis.measurement import Measurement
 from ..analysis.options import Settings
 from ..analysis.report import Report
 from ..capture.batches import Batch, Origin, cpu_copy, fingerprint
 from ..capture.runtime import out_of_memory
+from .findings import Diagnosis, Finding
 from .history import History
 from .jobs import Job
 from .loop import Loop
@@ -19,8 +24,7 @@ from .sources import ProbeSource
 from .stored import batches_of_format_1, load_probe, save_probe
 
 _log = logging.getLogger("lightning.pytorch.softentropy")
-
-COLLAPSED = 0.005  # a layer whose entropy is below this has collapsed; see docs/monitor.md
+_MOST_LOSSES = 200  # the latest, whose mean is shown
 
 
 class Tracker:
@@ -41,13 +45,18 @@ class Tracker:
         self._restored: dict[str, Any] | None = None
         self._already_logged: tuple[int, dict[str, float]] | None = None  # by the run that this one was forked from
         self._measured: int | None = None  # the last step that was tried
+        self._diagnosis: Diagnosis | None = None
+        self._announced = False
+        self._losses: list[Tensor] = []  # since the last measurement
         self._strict = True  # until training starts, a failure is a mistake in the set-up
         self._forget()
 
     def _forget(self) -> None:
         self.first: Report | None = None
         self.last: Report | None = None
+        self.last_step: int | None = None
         self.history = History()
+        self.findings: list[Finding] = []
         self.job: Job | None = None
         self.batches: list[Batch] = []  # the probe
         self.fingerprint: str | None = None
@@ -55,11 +64,16 @@ class Tracker:
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"source": None}  # a copy is not part of the run
+        return vars(self) | {"source": None, "_diagnosis": None, "_losses": []}  # a copy is not part of the run
 
     @property
     def running(self) -> bool:
         return self.source is not None
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether a checkpoint's state waits for the next start."""
+        return self._restored is not None
 
     @property
     def collecting(self) -> bool:
@@ -75,29 +89,31 @@ class Tracker:
         """Return a tracker for one evaluation, which leaves this run's probe, history and last point as they are."""
         fork = Tracker(self.settings, None, self.num_tokens, self.interval, self.prefix)
         fork.given, fork._from_iterator = self.given, self._from_iterator
-        if same_loggers and self.last is not None:
-            fork._already_logged = (self.history.steps[-1], self.last.summary)
+        if same_loggers and self.last is not None and self.last_step is not None:
+            fork._already_logged = (self.last_step, self.last.summary)
         return fork
 
     def start(self, loop: Loop, step: int) -> None:
         """Begin or resume a run, and measure if the probe is at hand."""
         self.source = source = ProbeSource(loop, self.settings, self.num_tokens, self.given, [])
-        self._strict, self._measured = True, None
+        self._strict, self._measured, self._announced, self._losses = True, None, False, []
+        self._diagnosis = Diagnosis(loop.optimizers)
         state, self._restored = self._restored, None
-        if state is not None and state["history"]["steps"] and state["settings"] != self._description():
+        if (
+            state is not None
+            and state["history"]["steps"]
+            and state["settings"] != self._description(old="job" not in state)
+        ):
             self._warn("settings", "Its options differ from the checkpoint's, so its curves start afresh.")
             state = None
         if state is not None:
             self._resume(state)
-        elif not step or self.history.steps[-1:] != [step]:  # anything but more training of the same model
+        elif not step or self.last_step != step:  # anything but more training of the same model
             self._forget()
         source.known = self.batches or list(self._from_iterator)
         self.job = loop.runtime.ranks.broadcast(self._next_job(step))
-        with self._harmless("Logging", strict=False):
-            loop.display.announce(self.job)
-        # The run that wrote the checkpoint has logged this step already, if it was due or its last.
         was_stored = bool(self.batches)
-        self.measure(step, log=not self.history.steps)
+        self.measure(step, keep=not self.history.steps or self.due(step))
         if source.collecting:
             unread = f" could not read the validation data ({source.unreadable}), and" if source.unreadable else ""
             self._tell(
@@ -108,10 +124,11 @@ class Tracker:
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._forget()
-        self.history, self._warned = History(**state["history"]), set(state["warned"])
+        self.history, self._warned = History.from_state(state["history"]), set(state["warned"])
         if "job" not in state:  # format 1
             self.batches = batches_of_format_1(state)
             return
+        self.findings = [Finding(**finding) for finding in state["findings"]]
         self.job = state["job"] and Job(**state["job"])
         self.fingerprint = state["fingerprint"]
         if self.fingerprint is not None and self.loop.runtime.ranks.rank == 0:
@@ -129,23 +146,23 @@ class Tracker:
     def draw(self) -> None:
         """Bring the pictures up to date."""
         with self._harmless("Drawing", strict=False):
-            self.loop.display.draw(self.history, force=True)
+            self.loop.display.draw(self.history, self.findings, force=True)
 
     def stop(self) -> None:
         """Draw, and let go of the model and the loggers. It involves no other rank."""
         if self.running:
             self.draw()
-        self.source = None
+        self.source, self._diagnosis = None, None
 
     def due(self, step: int) -> bool:
         """Whether a step is 0, a power of two below the interval, or a multiple of the interval."""
         return step % self.interval == 0 or (step < self.interval and step & (step - 1) == 0)
 
-    def before_batch(self, batch: Any, step: int) -> None:
-        """Collect a training batch if the probe is to be made of those, and measure once there are enough."""
+    def before_step(self, batches: list[Any], step: int) -> None:
+        """Collect training batches if the probe is to be made of those, and measure once there are enough."""
         if self.source is not None and self.source.collecting:
             with self._harmless("Reading a batch", self._strict):
-                self.source.offer(batch, "training")
+                self.source.offer([Batch.as_seen(batch, "training") for batch in batches])
             if self.due(step):
                 self.measure(step)
         self._strict = False
@@ -155,14 +172,29 @@ class Tracker:
         if self.source is not None and self.source.collecting:
             self.source.hold(batch, origin, loader)
 
-    def measure(self, step: int, force: bool = False, log: bool = True) -> Report | None:
+    def note_loss(self, loss: Tensor) -> None:
+        """Keep a training loss for the overview, without waiting for its device."""
+        self._losses.append(loss.detach().float().mean())
+        if len(self._losses) > _MOST_LOSSES:
+            del self._losses[0]
+
+    def measure(self, step: int, force: bool = False, keep: bool = True) -> Report | None:
         """Measure, once a step. While batches are being collected, only ``force`` makes do with those that came."""
         if step != self._measured and (force or not self.collecting):
             report = self.evaluate(step)
             self._measured = None if self.collecting else step
             if report is not None:
-                self._record(step, report, log)
-        return self.last if self.history.steps[-1:] == [step] else None
+                self.first, self.last, self.last_step = self.first or report, report, step
+                if keep and self.history.steps[-1:] != [step]:  # the job before may have this step already
+                    self._record(step, report)
+        return self.last if self.last_step == step else None
+
+    def finish(self, step: int) -> Report | None:
+        """Take a run's last measurement, and draw the conclusions that waited for more."""
+        report = self.measure(step, force=True)
+        if report is not None and self.history.steps[-1:] == [step]:
+            self._diagnose(step, is_last=True)
+        return report
 
     def evaluate(self, step: int) -> Report | None:
         """Measure the model as it is, and record nothing. Returns None if that was not possible."""
@@ -171,36 +203,63 @@ class Tracker:
             if self.source.collecting:
                 self.source.make_do()
             if measurement := self.source.measurement():
-                self._note_probe(measurement.fingerprint)
+                self._note_probe(measurement)
                 return measurement()
         return None
 
-    def _note_probe(self, digest: str) -> None:
+    def _note_probe(self, measurement: Measurement) -> None:
         assert self.source is not None
-        if self.fingerprint not in (None, digest):
-            message = (
-                "Its earlier probe is gone or has changed. It carries on with a new probe, so its curves may jump."
-            )
-            self._warn("probe", message)
+        if self.fingerprint not in (None, measurement.fingerprint):
+            gone = "Its earlier probe is gone or has changed. It carries on with a new probe, so its curves may jump."
+            self._warn("probe", gone)
             self._probe_folder = None
-        self.batches, self.fingerprint = self.source.known, digest
+        self.batches, self.fingerprint = self.source.known, measurement.fingerprint
         if isinstance(self.given, Iterator) and not self._from_iterator:
             self._from_iterator += self.batches
+        if measurement.thin_sets:
+            self._warn(
+                "small",
+                f"Its probe of {measurement.probe.num_positions:,} positions is too small to say anything about "
+                f"{', '.join(measurement.thin_sets)}: too few labels repeat, as the error bars show. Add more text.",
+            )
 
-    def _record(self, step: int, report: Report, log: bool) -> None:
-        self.first, self.last = self.first or report, report
-        self.history.add(step, report)
-        for name, layer in zip(report.layer_names, report.layers, strict=True):
-            if layer["entropy"] < COLLAPSED:
-                self._warn(
-                    "collapse",
-                    f"Layer {name} has collapsed at step {step}: its vectors all point the same way (entropy "
-                    f"{abs(layer['entropy']):.3f}). A lower learning rate or a longer warm-up may prevent it.",
-                )
-        if log and (step, report.summary) != self._already_logged:
+    def _record(self, step: int, report: Report) -> None:
+        losses, self._losses = self._losses, []
+        self.history.add(step, report, float(sum(losses) / len(losses)) if losses else math.nan)
+        if (step, report.summary) == self._already_logged:
+            return
+        display = self.loop.display
+        with self._harmless("Logging", strict=False):
+            self._announce()
+            display.log(report, step)
+        with self._harmless("Writing the history", strict=False):
+            assert self.job is not None
+            display.keep(self.history, self.job)
+        has_new_problem = self._diagnose(step, is_last=False)
+        with self._harmless("Drawing", strict=False):
+            display.draw(self.history, self.findings, force=has_new_problem)
+
+    def _announce(self) -> None:
+        assert self.job is not None and self.source is not None and self.source.current is not None
+        if not self._announced:
+            widths = [layer.width for layer in self.source.current.layers]
+            self.job = replace(self.job, options=self._description(), probe=self.fingerprint, widths=widths)
+            self._announced = True
+            self.loop.display.announce(self.job)
+
+    def _diagnose(self, step: int, is_last: bool) -> bool:
+        """Bring the findings up to date, and return whether there is a new problem."""
+        assert self.source is not None and self.source.current is not None and self._diagnosis is not None
+        known = self.findings
+        with self._harmless("Looking for findings", strict=False):
+            self.findings = self._diagnosis.findings(known, self.history, self.source.current, is_last)
+        new = [f for f in self.findings if (f.kind, f.step) not in [(other.kind, other.step) for other in known]]
+        for finding in new:
             with self._harmless("Logging", strict=False):
-                self.loop.display.log(report, step)
-                self.loop.display.draw(self.history)
+                self.loop.display.tell(finding, step)
+            if finding.is_problem:
+                self._warn(finding.kind, finding.message)
+        return any(finding.is_problem for finding in new)
 
     @contextmanager
     def _harmless(self, what: str, strict: bool) -> Iterator[None]:
@@ -226,10 +285,11 @@ class Tracker:
             warnings.warn(f"StructureMonitor ({self.prefix}): {message}", stacklevel=2)
         self._warned.add(kind)
 
-    def _description(self) -> str:
-        """Return the options that the values depend on."""
+    def _description(self, old: bool = False) -> str:
+        """Return the options that the values depend on. In format 1 the scale's default was a number."""
         s = self.settings
-        scale = s.scale if s.scale is None or isinstance(s.scale, str) else float(s.scale)
+        scale = s.plugin_scale if old else s.scale
+        scale = scale if scale is None or isinstance(scale, str) else float(scale)
         points = None if s.points is None else fingerprint([s.points.detach().cpu()])
         layers = s.layers if s.layers is None or isinstance(s.layers, int | str) else list(s.layers)
         estimator = (s.num_points, scale, s.subspace_dim, s.seed, points, s.num_draws, s.min_count)
@@ -248,12 +308,13 @@ class Tracker:
             return self._restored
         earlier = self._restored or {}  # of format 1, which is never passed on with its probe
         return {
-            "settings": earlier.get("settings", self._description()),
+            "settings": self._description(),
             "job": self.job and asdict(self.job),
             "fingerprint": self.fingerprint,
             "folder": self._probe_folder,
-            "history": earlier.get("history", self.history.state_dict()),
-            "warned": sorted(self._warned & {"collapse"}),
+            "history": (History.from_state(earlier["history"]) if earlier else self.history).state_dict(),
+            "findings": [asdict(finding) for finding in self.findings],
+            "warned": sorted(self._warned & {"small"}),
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:

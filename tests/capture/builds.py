@@ -195,7 +195,8 @@ def check(features):
         trainer(*callbacks, max_steps=steps).fit(module, loader, loader if source == "validation" else None)
         return module
 
-    monitor = StructureMonitor(loader if source == "given" else None, points=POINTS, num_tokens=int(keep.sum()))
+    size = int(keep.sum()) if source == "training" else 16384
+    monitor = StructureMonitor(loader if source == "given" else None, points=POINTS, num_tokens=size)
     monitored, plain = fit(monitor), fit()
     torch.testing.assert_close(monitored.state_dict(), plain.state_dict(), atol=0, rtol=0)
     copy.deepcopy(plain).eval().run(ids, keep, states := [])

@@ -14,7 +14,7 @@ from tests import zoo
 from tests.reference import assert_values
 from tests.zoo import POINTS, VOCABULARY, WIDTH, text, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*has collapsed")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:.*can read the token")
 TOKENS = text(12, 17, padded=False)["input_ids"]
 
 
@@ -172,6 +172,7 @@ def test_values_weights_and_gradients(name, monkeypatch):
     twin.log = lambda *args, **kwargs: None
     states = hook_by_hand(*parts(twin))
     for batch in loader:
+        twin.hidden = None  # a recurrent model reads each batch from the state that training left it in
         twin.training_step(batch, 0)
     depth = len(states) // len(loader)
     wanted = zoo.expected([torch.cat(states[layer::depth]) for layer in range(depth)], ids)

@@ -265,11 +265,13 @@ def test_version_1_results_open(run, undrawn):
 
     # No such model exists here, so the command can only succeed by reusing the saved result.
     options = ["--labels", "token,bigram", "--subspace-dim", 0, "--data", "out/text.txt", "--out", "out"]
-    assert run("analyze", "example/tiny", *options).code == 0
+    outcome = run("analyze", "example/tiny", *options)
+    assert outcome.code == 0 and "0.1.0's definition" in outcome.err
+    assert "Measure all the models into another --out" in run("analyze", "example/tiny", "example/new", *options).err
     pd.testing.assert_frame_equal(summary(), expected)
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"format_version": 2}', "format version 2"), ("{", "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"format_version": 3}', "format version 3"), ("{", "damaged")])
 def test_unreadable_settings_are_refused(measure, content, message):
     Path("out").mkdir()
     Path("out/settings.json").write_text(content)
