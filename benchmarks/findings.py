@@ -47,7 +47,7 @@ RUNS = [
     Run("Plain GPT, width 96", "nanogpt", width=96),
     Run("BERT", "bert", lr=1e-3, steps=1000),
     Run("BERT, width 128", "bert", width=128, lr=1e-3),
-    Run("BERT, no warm-up", "bert", lr=2e-3, warmup=1, steps=600),
+    Run("BERT, no warm-up", "bert", lr=1e-3, warmup=1, steps=600),
     Run("BERT, embeddings frozen", "bert", lr=1e-3, change="freeze embeddings"),
     Run("pythia-14m, fine-tuned", "EleutherAI/pythia-14m", lr=1e-4, steps=100),
     Run("pythia-70m, LoRA", "EleutherAI/pythia-70m", lr=1e-3, steps=40, change="lora"),
@@ -67,6 +67,7 @@ RUNS = [
     Run("BERT, detach from step 100", "bert", "not_learning", lr=1e-3, steps=300, change="detach", fault_at=100),
     Run("BERT, block not in the optimiser", "bert", "not_learning", lr=1e-3, steps=100, change="left out"),
     Run("BERT, rate 0.03", "bert", "collapse", width=128, lr=3e-2, warmup=1),
+    Run("BERT, stuck at the unigram loss", "bert", "collapse", warmup=1, steps=600, change="usual start"),
     Run("BERT, rate 0.1", "bert", "collapse", lr=1e-1),
     Run("GPT, rate 1", "gpt", "collapse", lr=1.0, warmup=1),
     Run("GPT, NaN weight at step 50", "gpt", "nan", steps=100, change="nan", fault_at=50),
@@ -109,9 +110,16 @@ def build(run):
         return model, model.transformer.h
     if run.model == "bert":
         sizes = {"hidden_size": run.width, "intermediate_size": 4 * run.width, "num_hidden_layers": 3}
+        scale = 0.02 if run.change == "usual start" else (2 * run.width) ** -0.5  # see examples/bert.py
+        sizes |= {"initializer_range": scale, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
         model = transformers.BertForMaskedLM(
             transformers.BertConfig(vocab_size=VOCABULARY, num_attention_heads=4, **sizes)
         )
+        if run.change != "usual start":
+            angles = torch.arange(512)[:, None] * LENGTH ** -torch.linspace(0, 1, run.width // 2)
+            model.bert.embeddings.position_embeddings.weight.data = (
+                torch.cat([angles.sin(), angles.cos()], 1) * scale * 2**0.5
+            )
         return model, model.bert.encoder.layer
     auto = transformers.AutoModelForMaskedLM if "bert" in run.model else transformers.AutoModelForCausalLM
     model = auto.from_pretrained(run.model, dtype=torch.float32).train()

@@ -127,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     loss = trainer.validate(module, validation, verbose=False)[0]["loss/validation"]
     if trainer.is_global_zero:
         unigram = corpus.unigram_entropy(validation.dataset[:]["input_ids"][:, 1:-1])
-        recipe.print_results(monitor.first.summary, monitor.last.summary, loss, unigram, args.out)
+        recipe.print_results(monitor, loss, unigram, args.out)
 
 
 if __name__ == "__main__":

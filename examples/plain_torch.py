@@ -1,4 +1,4 @@
-"""Both callbacks on a model written in plain torch, with (x, y) batches and no layer hints. About 20 s on 2 cores.
+"""The monitor in a plain torch loop, with no hint about the model or its batches. About 20 s on 2 cores.
 
 python examples/plain_torch.py [STEPS]
 """
@@ -6,17 +6,16 @@ python examples/plain_torch.py [STEPS]
 import sys
 from pydoc_data.topics import topics
 
-import lightning as L
+import recipe
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_softentropy import EntropyRegularizer, StructureMonitor
+from lightning_softentropy import StructureMonitor
 
 WIDTH, LENGTH = 64, 64
 
 
-class ByteModel(L.LightningModule):
+class ByteModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Embedding(LENGTH, WIDTH)
@@ -28,23 +27,24 @@ class ByteModel(L.LightningModule):
         causal = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
         return self.head(self.blocks(self.tokens(x) + self.places.weight[: x.shape[1]], causal))
 
-    def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        x, y = batch
-        return nn.functional.cross_entropy(self(x).mT, y)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 3e-3)
-
 
 def main(steps: int = 300) -> None:
     text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
     rows = text.unfold(0, LENGTH + 1, LENGTH)
-    batches = DataLoader(TensorDataset(rows[:, :-1], rows[:, 1:]), 16, shuffle=True)
+    model = ByteModel()
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 
-    monitor = StructureMonitor(batches, every_n_train_steps=100)
-    trainer = L.Trainer(max_steps=steps, devices=1, callbacks=[monitor, EntropyRegularizer()], default_root_dir="runs")
-    trainer.fit(ByteModel(), batches)
+    monitor = StructureMonitor(every_n_train_steps=50, num_tokens=8192)  # its probe is made of the first batches
+    monitor.attach(model, optimizer, "runs/plain")
+    for _ in range(steps):
+        batch = rows[torch.randint(len(rows), (32,))]
+        nn.functional.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    monitor.close()
+
     print(f"share/bigram: {monitor.first.summary['share/bigram']:.3f} -> {monitor.last.summary['share/bigram']:.3f}")
+    recipe.print_findings(monitor)
 
 
 if __name__ == "__main__":

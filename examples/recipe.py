@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_softentropy import StructureMonitor
+
 HEADLINES = (
     "entropy",
     "disentanglement/token",
@@ -89,10 +91,18 @@ def make_trainer(args: argparse.Namespace, callbacks: list[L.Callback]) -> L.Tra
     )
 
 
-def print_results(first: dict[str, float], last: dict[str, float], loss: float, unigram: float, out: Path) -> None:
+def print_results(monitor: StructureMonitor, loss: float, unigram: float, out: Path) -> None:
+    first, last = monitor.first.summary, monitor.last.summary
     print(f"\n{'':24}{'first':>8}{'last':>8}")
     for key in HEADLINES:
         print(f"{key:24}{first[key]:8.3f}{last[key]:8.3f}")
     print(f"\nValidation loss {loss:.2f}, against a unigram entropy of {unigram:.2f}")
-    print(f"See the curves:  tensorboard --logdir {out}")
-    print("Then open        http://localhost:6006/#custom_scalars&_smoothingWeight=0")
+    print(f"See the overview:  tensorboard --logdir {out}")
+    print("Then open          http://localhost:6006/#images")
+    print_findings(monitor)
+
+
+def print_findings(monitor: StructureMonitor) -> None:
+    print("\nFindings:" if monitor.findings else "\nFindings: no problem, and no milestone yet.")
+    for finding in monitor.findings:
+        print(f"- {finding.kind}: {finding.message}")

@@ -6,6 +6,7 @@ python examples/transformers_trainer.py [STEPS]
 import sys
 
 import corpus
+import recipe
 from transformers import DataCollatorForLanguageModeling, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor
@@ -30,6 +31,7 @@ def main(steps: int = 300) -> None:
     attach(trainer, monitor, EntropyRegularizer())
     trainer.train()
     print(f"share/token: {monitor.first.summary['share/token']:.3f} -> {monitor.last.summary['share/token']:.3f}")
+    recipe.print_findings(monitor)
 
 
 if __name__ == "__main__":

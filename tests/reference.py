@@ -54,24 +54,29 @@ def plugin(p, labels, min_count=1):
 
 
 def adjusted(p, rows, rng):
-    """Return the adjusted disentanglement and variation of one set, with shuffles of its own."""
-    rows, own = rows.numpy(), entropy(p)
-    whole = entropy(p.mean(0))
-    total = spread = whole - own.mean(0)
+    """Return the adjusted disentanglement of one set, a label at a time, with shuffles of its own."""
+    p, rows = p[:, 0], rows.numpy()
 
-    def gaps(rows):
-        groups = _groups(rows)
-        values = np.array([entropy(p[g].mean(0)) - own[g].mean(0) for g in groups])
-        return np.average(values, 0, [len(g) for g in groups]), values.mean(0)
+    def gap(positions):
+        return (entropy(p[positions].mean(0)) - entropy(p[positions]).mean()) * np.log(p.shape[-1])
 
+    def f(value):
+        return 1 - np.exp(-value / 2)
+
+    total = spread = gap(np.arange(len(p)))
     for depth in range(1, rows.shape[1] + 1):
-        shuffled = rows[:, :depth].copy()
-        for g in _groups(rows[:, : depth - 1]):
-            shuffled[g] = shuffled[rng.permutation(g)]
-        spread = spread * gaps(rows[:, :depth])[0] / gaps(shuffled)[0]
-    own_mean = np.mean([own[g].mean(0) for g in _groups(rows)], 0)
-    variation = own_mean + total * gaps(rows)[1] / gaps(rng.permutation(rows))[1]
-    return float(np.mean((total - spread) / whole)), float(np.mean(variation))
+        labels = []  # count, the parent's count, gap, and gap after a shuffle
+        for parent in map(np.array, _groups(rows[:, : depth - 1])):
+            shuffled = rng.permutation(parent)
+            labels += [(len(g), len(parent), gap(parent[g]), gap(shuffled[g])) for g in _groups(rows[parent, :depth])]
+        n, m, g, g0 = np.array([label for label in labels if label[0] > 1]).T
+        a = (m - n) / (m - 1)
+        u = (len(labels) - len(n)) / a.sum()
+        w = np.average(g, weights=n + u * a)
+        w0 = w + ((n + u) * (g0 - g)).sum() / (n + u * a).sum()
+        repeats = ((n - 1) * a).sum()
+        spread = -2 * np.log(1 - f(spread) * (f(w) / f(w0)) ** (repeats**2 / (repeats**2 + 100)))
+    return 1 - spread / total
 
 
 def zipf(shape, vocabulary=2000, exponent=1.1):

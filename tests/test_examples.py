@@ -46,7 +46,7 @@ def test_example_logs_curves_and_leaves_checkpoints_that_load_alone(name, text_f
 
     printed = capsys.readouterr().out
     assert "disentanglement/token" in printed
-    assert "unigram entropy" in printed
+    assert "unigram entropy" in printed and "Findings:" in printed
     assert f"tensorboard --logdir {out}" in printed
 
     run = out / "version_0"

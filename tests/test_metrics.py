@@ -6,13 +6,39 @@ import pytest
 import torch
 from torchmetrics import MetricCollection
 
-from lightning_softentropy import Disentanglement, InformationStructure, Regularity, SoftEntropy, Variation
+from lightning_softentropy import (
+    Disentanglement,
+    FixedTextStructure,
+    InformationStructure,
+    Regularity,
+    SoftEntropy,
+    Variation,
+)
 from lightning_softentropy import functional as F
 from lightning_softentropy.metrics.reservoir import joined, lowest
 from tests.ranks import on_ranks
 from tests.reference import assert_values, contextual, plugin_only, zipf
 
-KINDS = [SoftEntropy, InformationStructure, Regularity, Variation, Disentanglement]
+
+class Fixed(FixedTextStructure):
+    """Takes the others' arguments, for the text of ``data``. The mask says which rows of it a batch holds."""
+
+    def __init__(self, dim, **options):
+        _, labels, self.text = data()
+        super().__init__(dim, {name: rows[self.text] for name, rows in labels.items()}, **options)
+
+    def _place(self, z, mask):
+        row = next((row for row in range(12) if torch.equal(self.text[row : row + len(mask)], mask)), 0)
+        return z[mask], int(self.text[:row].sum())
+
+    def update(self, z, labels=0, mask=None):
+        super().update(*(z, labels) if mask is None else self._place(z, mask))
+
+    def forward(self, z, labels, mask):
+        return super().forward(*self._place(z, mask))
+
+
+KINDS = [SoftEntropy, InformationStructure, Regularity, Variation, Disentanglement, Fixed]
 
 
 def data(rows=12, seed=0):
@@ -24,14 +50,14 @@ def data(rows=12, seed=0):
 
 def arguments(kind, z, labels, mask, rows=slice(None)):
     labels = {name: value[rows] for name, value in labels.items()}
-    middle = [] if kind is SoftEntropy else [labels if kind is InformationStructure else labels["bigram"]]
+    middle = [] if kind is SoftEntropy else [labels if kind in (InformationStructure, Fixed) else labels["bigram"]]
     return z[rows], *middle, mask[rows]
 
 
 def expected(kind, z, labels, mask, **options):
     values = F.information_structure(z, labels, mask, **options)
     key = "plugin/entropy" if kind is SoftEntropy else f"{kind.__name__.lower()}/bigram"
-    return values if kind is InformationStructure else values[key]
+    return values if kind in (InformationStructure, Fixed) else values[key]
 
 
 def close(got, wanted):
@@ -46,7 +72,8 @@ def test_life_cycle(kind):
     metric.update(*arguments(kind, *batch, slice(0, 3)))
     last = metric(*arguments(kind, *batch, slice(3, 7)))
     close(last, expected(kind, z[3:7], {k: v[3:7] for k, v in labels.items()}, mask[3:7], subspace_dim=8))
-    metric.compute()
+    if kind is not Fixed:  # which refuses a part of its text
+        metric.compute()
     for copy in (metric.clone(), pickle.loads(pickle.dumps(metric))):
         copy.update(*arguments(kind, *batch, slice(7, None)))
         close(copy.compute(), wanted)
@@ -84,6 +111,39 @@ def test_bad_input_and_casts_leave_the_state(kind):
             call(z[..., :8], *rest)
     torch.nn.ModuleList([metric]).to(torch.bfloat16).half()
     close(metric.compute(), expected(kind, *batch))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_saved_state_loads_only_with_the_same_options(kind):
+    metric, same, other = kind(16), kind(16), kind(16, seed=1)
+    metric.persistent(True)
+    metric.update(*arguments(kind, *data()))
+    same.load_state_dict(metric.state_dict())
+    close(same.compute(), metric.compute())
+    with pytest.raises(ValueError, match="other options"):
+        other.load_state_dict(metric.state_dict())
+
+
+def test_the_assignments_that_the_first_release_saved_give_both_forms():
+    z, labels, mask = batch = data()
+    metric = InformationStructure(16)
+    metric.persistent(True)
+    metric.update(*batch)
+    state = metric.state_dict()
+    del state["cosines"]
+    state["assignments"] = [F.soft_assign(z.flatten(0, 1), F.sample_points(16)) * mask.flatten()[:, None, None]]
+    metric.reset()
+    metric.load_state_dict(state)
+    assert_values(metric.compute(), F.information_structure(z, labels, mask), 1e-3)
+
+
+def test_a_fixed_text_must_be_given_whole():
+    metric = FixedTextStructure(16, {"token": torch.arange(10) // 2})
+    metric.update(torch.randn(6, 16))
+    with pytest.raises(ValueError, match="10 positions, and 6 were given"):
+        metric.compute()
+    with pytest.raises(ValueError, match="not 6 from start=6"):
+        metric.update(torch.randn(6, 16), start=6)
 
 
 def test_thousands_of_bfloat16_updates_do_not_drift():
@@ -152,7 +212,7 @@ def test_past_the_cap_the_same_data_gives_the_same_values_after_a_reset(call):
     assert epoch() == epoch()
 
 
-@pytest.mark.parametrize("kind", [SoftEntropy, InformationStructure])
+@pytest.mark.parametrize("kind", [SoftEntropy, InformationStructure, Fixed])
 def test_plot(kind):
     matplotlib.use("agg")
     metric = kind(16)
@@ -195,6 +255,10 @@ def _synced(rank):
             results[split, kind] = metric.compute()
     metric = InformationStructure(16)
     metric.update(z, {"ab"[rank]: labels[["token", "trigram"][rank]]}, mask)
+    capped = InformationStructure(16, max_positions=200)
+    capped.update(z + rank, labels, mask)
+    with capped.sync_context():
+        assert 200 <= sum(map(len, capped.tickets)) <= 202  # in all, and not from each rank
     return results, metric.compute()
 
 

@@ -79,7 +79,9 @@ def runtime_of(model: nn.Module, fabric: Any = None) -> Runtime:
         outer, strategy = parts
         model, precision = model.module, strategy.precision.forward_context  # type: ignore[assignment]
     device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    device = getattr(outer or model, "compute_device", device)  # FSDP1 may keep its parameters on the CPU
+    device = getattr(
+        model if outer is None else outer, "compute_device", device
+    )  # FSDP1 may keep its parameters on the CPU
     ranks = Ranks() if fabric is None else ranks_of(fabric.global_rank, fabric.world_size, fabric.strategy)
     return Runtime.of(model, outer, device, ranks, precision)
 

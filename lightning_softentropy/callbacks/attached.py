@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..capture.batches import Batch, Origin, map_tensors
+from ..capture.batches import Batch, Origin
 from ..capture.hooks import Hooks
 from ..capture.internals import fabric_parts
+from ..capture.isolation import ours
 from ..capture.models import find_model
 from ..capture.ranks import Ranks
 from ..capture.runtime import Step
@@ -18,7 +19,18 @@ from ..reporting.dashboard import Dashboard
 from ..reporting.loggers import Sink
 from ..tracking.loop import Loop
 from ..tracking.tracker import Tracker
-from .own_loop import RollCall, Steps, adopt_autocast, as_batch, autocast_now, by_name, entrances, loop_runtime, replay
+from .own_loop import (
+    RollCall,
+    Steps,
+    adopt_autocast,
+    as_batch,
+    autocast_now,
+    by_name,
+    cloned,
+    entrances,
+    loop_runtime,
+    replay,
+)
 from .penalty import Penalty
 
 _MOST_CALLS = 256  # that are kept from one optimiser step
@@ -45,9 +57,13 @@ class AttachedMonitor:
         self._recording = True
         self._seen: int | None = None  # the step count at the last call
         self._writer: Any = None  # one of our own
-        self._hooks = Hooks()
+        self._hooks = [Hooks() for _ in self._entrances]
         for index, module in enumerate(self._entrances):
-            self._hooks.before_call(module, partial(self._on_call, index))
+            self._hooks[index].before_call(module, partial(self._on_call, index))
+
+    def _unhook(self, first: int = 0) -> None:
+        for hooks in self._hooks[first:]:
+            hooks.remove()
 
     def resume(self, step: int) -> None:
         """Go on from a checkpoint's step."""
@@ -55,11 +71,12 @@ class AttachedMonitor:
         self.steps.count, self._seen = step, None
 
     def _on_call(self, entrance: int, args: Any, kwargs: dict[str, Any]) -> None:
-        if not torch.is_grad_enabled():
+        if ours.is_running or not torch.is_grad_enabled():
             return
+        if not torch.compiler.is_compiling():  # the inner entrances are not needed, and may be about to be compiled
+            self._unhook(first=entrance + 1)
         if self._recording and len(self._calls) < _MOST_CALLS:  # a compiler may trace this, so it does no more
-            copy = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
-            self._calls.append((entrance, copy, autocast_now(self.runtime.device)))
+            self._calls.append((entrance, cloned((args, kwargs)), autocast_now(self.runtime.device)))
         if self._at_calls and entrance == 0:
             if self._seen is not None and self.steps.count != self._seen:
                 self.steps.count = self._seen + 1  # DeepSpeed may step a part of the weights at a time
@@ -99,7 +116,7 @@ class AttachedMonitor:
         self.tracker.before_step(batches, self.steps.count)
         self._recording = self.tracker.collecting
         if not self._recording and not self._at_calls:
-            self._hooks.remove()
+            self._unhook()
 
     def _loop(self) -> Loop:
         rank = self.runtime.ranks.rank
@@ -114,7 +131,8 @@ class AttachedMonitor:
 
     def _steps(self, origin: Origin) -> list[Step]:
         """A recorded call is made again. A given probe holds batches, which are passed on as ``analyze`` does."""
-        return [replay(self.model, self._entrance or self.model, self.runtime)] if origin == "training" else []
+        entrance = self.model if self._entrance is None else self._entrance
+        return [replay(self.model, entrance, self.runtime)] if origin == "training" else []
 
     def _sinks(self) -> list[Sink]:
         sinks = []
@@ -144,7 +162,7 @@ class AttachedMonitor:
     def remove(self) -> None:
         """Take the hooks off, and write out what the loggers hold."""
         self.tracker.stop()
-        self._hooks.remove()
+        self._unhook()
         self.steps.remove()
         if self._writer is not None:
             self._writer.close()
@@ -172,22 +190,23 @@ class AttachedPenalty:
         self.model = model
         self.steps = Steps(optimizer, before=lambda: None, after=penalty.end)
         self.has_new_pass = False
-        self._entrance: nn.Module | None = None
-        self._hooks = Hooks()
-        for module in entrances(model, penalty.model):
-            self._hooks.before_call(module, partial(self._on_call, module))
+        self._hooks = {module: Hooks() for module in entrances(model, penalty.model)}
+        for module, hooks in self._hooks.items():
+            hooks.before_call(module, partial(self._on_call, module))
 
     @torch.compiler.disable
     def _on_call(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         penalty = self.penalty
-        if self._entrance not in (None, module):
+        if ours.is_running:
             return
         if not torch.is_grad_enabled():
             penalty.listen(False)
             return
         call = as_batch(args, kwargs)
-        is_first, self._entrance = penalty.listener is None, module
+        is_first = penalty.listener is None
         if is_first:
+            for other in self._hooks.keys() - {module}:  # the loop enters here
+                self._hooks[other].remove()
             penalty.observe([replay(self.model, module, penalty.runtime)], Batch.as_seen(call, "training"))
         penalty.begin(call)
         if is_first and penalty.listener is not None:
@@ -195,5 +214,6 @@ class AttachedPenalty:
         self.has_new_pass = True
 
     def remove(self) -> None:
-        self._hooks.remove()
+        for hooks in self._hooks.values():
+            hooks.remove()
         self.steps.remove()

@@ -109,6 +109,17 @@ def entrances(given: nn.Module, model: Model) -> list[nn.Module]:
     return [module for module in dict.fromkeys(candidates) if module is not None and has_forward(module)]
 
 
+def cloned(value: Any) -> Any:
+    """Copy the tensors in a call's arguments, in a way that a compiler can trace."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: cloned(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([cloned(item) for item in value])
+    return value
+
+
 def as_batch(args: Any, kwargs: dict[str, Any]) -> Fields:
     """Return a call's arguments as a batch: positional ones by their index, and the others by name."""
     return Fields([*enumerate(args), *kwargs.items()])

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..capture.batches import Batch
 from ..capture.discovery import discover
 from ..capture.internals import forget_compiled_graphs
+from ..capture.isolation import ours
 from ..capture.layout import Layers, Layout
 from ..capture.listener import Kind, Listener
 from ..capture.models import find_model
@@ -106,7 +107,7 @@ class Penalty:
             self._operations.enter_context(self.listener.operations())
 
     def _hear(self, kind: Kind, index: int, value: Any) -> None:
-        if self.active:  # a compiler traces this, so the events are interpreted later
+        if self.active and not ours.is_running:  # a compiler traces this, so the events are interpreted later
             is_last = kind == "state" and self.layout.layers[index].is_last
             # Another part of the model, such as a head for later tokens, may call the final norm as well.
             if not is_last or self._has_run_blocks or self.model.backbone is not None:
@@ -116,7 +117,8 @@ class Penalty:
             self._has_run_blocks &= not is_last
 
     def _hear_block(self, _: Any) -> None:
-        self._has_run_blocks = True
+        if not ours.is_running:
+            self._has_run_blocks = True
 
     def _interpret(self) -> None:
         """Pair each state with the tokens and masks that came before it."""

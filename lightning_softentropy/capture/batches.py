@@ -157,6 +157,9 @@ def is_integer(value: Any) -> bool:
 class Fields(dict):
     """A mapping whose fields are attributes too, as the functions that users give may expect."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fields, (dict(self),)  # which a safe load can rebuild
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(f"The batch has no field {name!r}, only {list(self)}.")

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import Tensor, backends, nn
 from .internals import replacing_flex_attention
 
 _MOST_SCORES = 2**24  # that FlexAttention holds at once
+
+ours = SimpleNamespace(is_running=False)  # whether a forward pass is one of our own, and not the training's
 
 
 def seed_randomness(device: torch.device, seed: int) -> None:
@@ -102,12 +105,14 @@ def evaluating(root: nn.Module) -> Iterator[None]:
     ):
         backends.mha.set_fastpath_enabled(False)  # it passes nested tensors between the layers
         try:
+            was_running, ours.is_running = ours.is_running, True
             for module, _ in modes:
                 module.training = False
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "flex_attention called without")
                 yield
         finally:
+            ours.is_running = was_running
             for module, mode in modes:
                 module.training = mode
             torch.clear_autocast_cache()  # an autocast around us would train on our casts, which have no graph

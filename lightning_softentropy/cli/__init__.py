@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import typer
 
-from . import analyze, correlate, curves
+from . import analyze, compare, correlate, curves
 from .console import UserError, report_error
 
 __all__ = ["main"]
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (analyze.analyze, curves.curves, correlate.correlate):
+for command in (analyze.analyze, curves.curves, compare.compare, correlate.correlate):
     app.command(no_args_is_help=True)(command)
 
 

@@ -36,7 +36,7 @@ def correlate(
     from ..reporting.studies import save_figure, scores_figure
     from .io.results import note_definition
     from .io.scores import read_numbers
-    from .io.tables import write_csv
+    from .io.tables import check_ours, write_csv
 
     summary = summary / "summary.csv" if summary.is_dir() else summary
     out = out or summary.parent / "correlations"
@@ -48,9 +48,8 @@ def correlate(
     tested = table.dropna(subset="p")
     if tested.empty:
         raise UserError(f"Nothing to correlate: no measure and task both vary over {_FEWEST_MODELS} or more models.")
-    if (file := out / "correlations.csv").exists():
-        if not file.read_bytes().replace(b'"', b"").startswith(b"task,measure,"):
-            raise UserError(f"{file} was not written by this command, and would be overwritten. Use another --out.")
+    check_ours(file := out / "correlations.csv", ["task", "measure"])
+    if file.exists():
         for stale in _scatter_files(out, pd.read_csv(file, dtype=str, keep_default_na=False)["task"].unique()):
             stale.unlink(missing_ok=True)
     write_csv(table, file)

@@ -1,13 +1,20 @@
 """``softentropy curves``: the paper's figure 2, from the event files of several runs."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from .console import UserError, note, show, show_table, warn
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _PEAK_KEY = "disentanglement/token"
+_ONSET_KEY = "share/bigram"
+_FAR_APART = 0.08  # seeds of one recipe have a smaller standard deviation at most steps
 
 
 def curves(
@@ -19,10 +26,11 @@ def curves(
     from ..reporting.statistics import curve_trends, mean_curves
     from ..reporting.studies import curves_figure, save_figure
     from .io.events import check_definitions, read_runs
-    from .io.tables import write_csv
+    from .io.tables import check_ours, write_csv
 
-    runs = read_runs(logdirs, prefix)
-    check_definitions(runs)
+    logged = read_runs(logdirs, prefix)
+    check_definitions({name: run.attrs["job"] for name, run in logged.items()})
+    runs = {name: run.loc[:, ~run.columns.str.startswith("stderr/")] for name, run in logged.items()}
     for name, run in runs.items():
         note(f"{name}: {len(run)} measurements, steps {run.index[0]} to {run.index[-1]}")
         if run.isna().any(axis=None):
@@ -35,21 +43,59 @@ def curves(
     if len(runs) == 1:
         note("One run gives no band: give several seeds for that.")
 
+    _warn_unless_one_recipe(logdirs, runs)
+
     trends = curve_trends(means)
+    mean = sum(run.loc[sorted(shared)] for run in logged.values()) / len(runs)
+    peaks = {key: _milestone(mean, key) for key in (_PEAK_KEY, f"plugin/{_PEAK_KEY}") if key in trends.index}
+    check_ours(out / "curves.csv", ["key", "step"], [out / "trends.csv", out / "curves.png", out / "curves_plugin.png"])
     write_csv(means, out / "curves.csv")
     write_csv(trends.reset_index(), out / "trends.csv")
-    save_figure(curves_figure(means, trends), out / "curves.png")
+    save_figure(curves_figure(means, trends, peak=peaks.get(_PEAK_KEY)), out / "curves.png")
     (out / "curves_plugin.png").unlink(missing_ok=True)
     if trends.index.str.startswith("plugin/").any():
-        save_figure(curves_figure(means, trends, plugin=True), out / "curves_plugin.png")
+        figure = curves_figure(means, trends, plugin=True, peak=peaks.get(f"plugin/{_PEAK_KEY}"))
+        save_figure(figure, out / "curves_plugin.png")
 
     shown = trends.index.str.match(r"(plugin/)?(entropy|variation|regularity|disentanglement|share)")
     show(f"\nMean of {len(runs)} run(s); rho is Spearman's, against step")
     show_table(trends[shown].rename_axis(None))
-    for key in (_PEAK_KEY, f"plugin/{_PEAK_KEY}"):
-        if key in trends.index:
-            each = ", ".join(str(run[key].idxmax()) for run in runs.values())
-            step = trends.at[key, "peak_step"]
-            remark = " That is the last step, so it may still be rising." if step == max(shared) else ""
-            show(f"{key} peaks at step {step} (each run: {each}).{remark}")
+    for key, step in peaks.items():
+        each = ", ".join(str(_milestone(run, key) or "none") for run in logged.values())
+        verdict = "has no peak beyond its error bars" if step is None else f"peaks at step {step}"
+        show(f"{key} {verdict} (each run: {each}).")
+    if _ONSET_KEY in trends.index and (step := _milestone(mean, _ONSET_KEY)) is not None:
+        show(f"Context counts from step {step}.")
     note(f"Wrote the tables and figures to {out}.")
+
+
+def _milestone(run: pd.DataFrame, key: str) -> int | None:
+    """Return the step of the token's peak or of the onset of context, by the monitor's own rules."""
+    from ..tracking.milestones import context_onset, token_peak
+
+    values = run[key].dropna()
+    errors = run.reindex(index=values.index, columns=[f"stderr/{key.removeprefix('plugin/')}"]).fillna(0).iloc[:, 0]
+    index = (context_onset if key == _ONSET_KEY else token_peak)(values, errors)
+    return None if index is None else int(values.index[index])
+
+
+def _warn_unless_one_recipe(logdirs: list[Path], runs: dict[str, pd.DataFrame]) -> None:
+    import pandas as pd
+
+    from ..reporting.comparison import MEAN, compared_keys, differences, significant
+    from .io.recipes import unlike
+
+    reasons = unlike({name: run.attrs["job"] for name, run in runs.items()}, with_models=True)
+    for key in set(compared_keys(list(runs.values()))) - {"effective_rank"}:
+        values = pd.concat([run[key] for run in runs.values()], axis=1, join="inner").dropna()
+        late = values.iloc[len(values) // 2 :]
+        if (apart := late.std(axis=1).median()) > _FAR_APART:
+            reasons.append(f"their {key} has a standard deviation of {apart:.2f}.")
+    tables = {name: run.assign(layer=MEAN).set_index("layer", append=True) for name, run in runs.items()}
+    groups = {str(top): [t for name, t in tables.items() if Path(name).is_relative_to(top)] for top in logdirs}
+    for row in significant(differences({name: group for name, group in groups.items() if len(group) > 1})).itertuples():
+        reasons.append(f"{row.a} and {row.b} differ in {row.key} by more than their runs do.")
+    if reasons:
+        warn(
+            f"these may not be seeds of one recipe, since {reasons[0]} `softentropy compare` is for different recipes."
+        )

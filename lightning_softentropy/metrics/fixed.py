@@ -12,7 +12,7 @@ from ..functional.calibration import isotropic_gap
 from ..functional.geometry import geometry as geometry_of
 from ..functional.geometry import moments
 from ..functional.labels import flatten_labels
-from ..functional.numerics import sum_dtype, to_device, working_dtype
+from ..functional.numerics import sum_dtype, to_device
 from ..functional.points import unit
 from ..functional.repeats import first_occurrences_in
 from ..functional.structure import averaged, both_forms, check_min_count, structure_of_cosines
@@ -109,7 +109,6 @@ class FixedTextStructure(EstimatorMetric):
         if self.geometry:
             self.moments += moments(z)
         self.seen += len(z)
-        self.result_dtype = working_dtype(z)
 
     def forward(self, z: Tensor, start: int = 0) -> dict[str, Tensor]:
         """Add vectors to the state, and return the differentiable measures of their positions alone."""

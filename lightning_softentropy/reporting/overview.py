@@ -28,7 +28,7 @@ def overview(history: History, findings: Sequence[Finding]) -> Figure:
     if not all(map(math.isnan, history.losses)):
         panels["Training loss", "Averaged over recent steps. A broken run can have a low loss."] = _loss
     if len(ngrams) > 1:
-        panels["Context", "What neighbouring tokens explain. Healthy: it leaves 0 and keeps rising."] = _context
+        panels["Context", "What the tokens before explain. Healthy: it leaves 0 and rises."] = _context
     panels["Entropy of each layer", "0 is one direction, 1 is all. Healthy: any early dip recovers."] = _entropy
 
     lines = _headline(history, findings)
@@ -40,10 +40,12 @@ def overview(history: History, findings: Sequence[Finding]) -> Figure:
     for index, ((title, caption), draw) in enumerate(panels.items()):
         row, column = divmod(index, 2)
         bottom = (rows - 1 - row) * _PANEL + 0.45  # placed by hand, as layout engines draw twice
-        axes = figure.add_axes((0.05 + column / 2, bottom / height, 0.425, (_PANEL - 1.05) / height))
+        axes = figure.add_axes((0.058 + column / 2, bottom / height, 0.425, (_PANEL - 1.05) / height))
         draw(axes, history)
         along_steps(axes, history)
-        mark(axes, history, findings, labelled=draw is not _shares or len(panels) == 1)
+        mark(
+            axes, history, findings, labelled=draw is _context or (draw is _entropy and _context not in panels.values())
+        )
         axes.set_title(title, loc="left", weight="bold", size=11, y=1.11)
         axes.text(0, 1.035, caption, transform=axes.transAxes, size=9, color="#444444")
     return figure
@@ -92,5 +94,6 @@ def _entropy(axes: Axes, history: History) -> None:
     for slot, values in enumerate(history.by_layer("entropy").T.numpy()):
         label = literal(f"layer {history.layers[slot][-12:]}") if slot in named else None
         axes.plot(history.steps, values, ".-", color=colormaps["viridis"](0.9 * slot / max(count - 1, 1)), label=label)
-    axes.set_ylim(-0.03, 1.05)
-    axes.legend(loc="lower left", **_LEGEND)
+    axes.set_ylim(-0.22, 1.05)  # with room for the legend
+    axes.set_yticks([0, 0.25, 0.5, 0.75, 1])
+    axes.legend(loc="lower left", ncols=5, columnspacing=0.8, handlelength=1, borderpad=0.1, **_LEGEND)

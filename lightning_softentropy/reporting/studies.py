@@ -29,26 +29,28 @@ def save_figure(figure: Figure, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def curves_figure(curves: pd.DataFrame, trends: pd.DataFrame, *, plugin: bool = False) -> Figure:
-    """The paper's figure 2, from the tables of ``mean_curves`` and ``curve_trends``."""
+def curves_figure(
+    curves: pd.DataFrame, trends: pd.DataFrame, *, plugin: bool = False, peak: int | None = None
+) -> Figure:
+    """The paper's figure 2, from the tables of ``mean_curves`` and ``curve_trends``, with any peak's step."""
     prefix = "plugin/" if plugin else ""
     measures = ("disentanglement", "share", "regularity", "variation", "entropy")
     panels = [(measure, lines, True) for measure in measures if (lines := _lines(trends.index, prefix, measure))]
     # A logarithmic axis hides how much of a run comes after the peak, so the first panel is also drawn without one.
     panels += [(f"{measure}, linear steps", lines, False) for measure, lines, _ in panels[:1]]
-    figure, axes = _grid(len(panels), columns=3)
+    figure, axes = grid(len(panels), columns=3)
     for ax, (title, lines, logarithmic) in zip(axes, panels, strict=True):
         for key, (name, color) in lines.items():
             curve = curves[curves["key"] == key].sort_values("step")
             ax.plot(curve["step"], curve["mean"], color=color, label=_with_rho(name, trends.at[key, "rho"]))
             ax.fill_between(curve["step"], curve["low"], curve["high"], color=color, alpha=0.2, linewidth=0)
-            if key == f"{prefix}disentanglement/token":
-                ax.plot(trends.at[key, "peak_step"], trends.at[key, "peak"], "v", color=color, zorder=3)
+            if key == f"{prefix}disentanglement/token" and peak is not None:
+                ax.plot(peak, trends.at[key, "peak"], "v", color=color, zorder=3)
         means = curves.loc[curves["key"].isin(lines), "mean"]
         low, high = ax.get_ylim()  # the bands of two runs can be many times the whole range
         ax.set_ylim(max(low, min(means.min(), 0) - 0.05), min(high, max(means.max(), 1) + 0.05))
         if logarithmic:
-            _step_axis(ax)
+            step_axis(ax)
         ax.set(xlabel="step", xlim=(curves["step"].min(), curves["step"].max()))
         _heading(ax, title, ax.get_legend_handles_labels()[0])
     runs = curves["runs"].max()
@@ -73,7 +75,7 @@ def scaling_figure(
         for measure in ("share", "disentanglement", "entropy")
     ]
     panels = [(title, lines) for title, lines in panels if lines]
-    figure, axes = _grid(len(panels), columns=len(panels) // len(views))
+    figure, axes = grid(len(panels), columns=len(panels) // len(views))
     for ax, (title, lines) in zip(axes, panels, strict=True):
         handles = []
         for key, (name, color) in lines.items():
@@ -90,15 +92,13 @@ def scaling_figure(
         keys = [Line2D([], [], color="gray", marker=marker) for marker in markers.values()]
         names = [literal(name) for name in markers]
         figure.legend(keys, names, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(
-        f"{_form(plugin)} values; bars are standard errors over sets of points; {_RHO} is over all models", wrap=True
-    )
+    figure.suptitle(f"{_form(plugin)} values; bars are standard errors; {_RHO} is over all models", wrap=True)
     return figure
 
 
 def scores_figure(measures: pd.DataFrame, scores: pd.Series, rows: pd.DataFrame) -> Figure:
     """The paper's figure 5: one task's scores against the measure of each of ``rows``, taken from ``correlations``."""
-    figure, axes = _grid(len(rows), columns=3)
+    figure, axes = grid(len(rows), columns=3)
     for ax, row in zip(axes, rows.itertuples(), strict=True):
         hue = row.measure.replace("disentanglement/", "variation/")
         if hue != row.measure and hue in measures and measures[hue].notna().all():
@@ -113,7 +113,7 @@ def scores_figure(measures: pd.DataFrame, scores: pd.Series, rows: pd.DataFrame)
     return figure
 
 
-def _grid(panels: int, columns: int) -> tuple[Figure, list[Axes]]:
+def grid(panels: int, columns: int) -> tuple[Figure, list[Axes]]:
     columns = max(1, min(panels, columns))
     rows = max(1, math.ceil(panels / columns))
     figure = Figure(figsize=(max(4.0 * columns, 6.5), 3.4 * rows + 0.4), layout="constrained")
@@ -131,9 +131,8 @@ def _heading(ax: Axes, title: str, handles: Sequence[Artist]) -> None:
 
 def _lines(keys: pd.Index, prefix: str, measure: str) -> dict[str, tuple[str, str]]:
     """The name and colour of each key's line in a measure's panel. Next n-grams belong to the information plane."""
-    if measure == "entropy":  # it has no adjustment, so a log may hold it only once
-        key = next((key for key in (prefix + measure, prefix.removesuffix("plugin/") + measure) if key in keys), None)
-        return {key: (measure, "black")} if key else {}
+    if measure == "entropy":
+        return {prefix + measure: (measure, "black")} if prefix + measure in keys else {}
     start = f"{prefix}{measure}/"
     names = [key.removeprefix(start) for key in keys if key.startswith(start) and not key.startswith(start + "next_")]
     if measure == "share":  # only these add up to 1
@@ -144,7 +143,7 @@ def _lines(keys: pd.Index, prefix: str, measure: str) -> dict[str, tuple[str, st
     return {start + name: (name, color) for name, color in colors.items() if name in names}
 
 
-def _step_axis(ax: Axes) -> None:
+def step_axis(ax: Axes) -> None:
     """Logarithmic, since structure forms in the first steps, and yet with a place for step 0."""
     ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -153,7 +152,7 @@ def _step_axis(ax: Axes) -> None:
 def _model_axis(ax: Axes, axis: str, values: list[float]) -> None:
     if axis == "step":
         if values[-1] > 30 * max(values[0], 1):
-            _step_axis(ax)
+            step_axis(ax)
         return
     if axis != "depth":
         ax.set_xscale("log")

@@ -16,10 +16,11 @@ from .updates import Updates
 Kind = Literal["nan", "collapse", "sees_future", "copies_input", "not_learning", "token_peak", "context_onset"]
 MILESTONES = ("token_peak", "context_onset")
 
-_ONE_DIRECTION = 0.001  # an entropy that no healthy run dips to
+_ONE_DIRECTION = 0.001  # an entropy
+_STEPS_IN_ONE_DIRECTION = 50  # with no warm-up, a healthy run may be there for ten or twenty
 _NEARLY_ONE_DIRECTION = 0.01
-_NO_TOKENS = 0.05  # a token share
-_STEPS_TO_RECOVER = 200  # healthy runs come out of their early dip sooner
+_NO_STRUCTURE = 0.05  # the share of all n-grams together
+_STEPS_TO_RECOVER = 200  # from a lesser fall
 _FEWEST_TO_COPY = 16  # steps
 _MOSTLY_TOKENS = 0.6  # a token share of the last layer at which it is worth asking what the head predicts
 
@@ -78,11 +79,11 @@ class Diagnosis:
         for kind, check in checks.items():
             if kind not in problems and "nan" not in problems and (finding := check()):
                 problems[kind] = finding
-        # A broken model's curves may look like progress, so its milestones are those from before the problem.
+        # A broken model's curves may look like progress, so its milestones are those from well before the problem.
         broken = [finding.step for finding in problems.values() if finding.kind != "not_learning"]
         milestones = list(_milestones(history))
         if broken:
-            milestones = [finding for finding in known if not finding.is_problem and finding.step < min(broken)]
+            milestones = [f for f in known if not f.is_problem and f.step + _STEPS_TO_RECOVER <= min(broken)]
         if problems.keys() & {"sees_future", "copies_input"}:  # which were there from the start
             milestones = []
         return sorted([*problems.values(), *milestones], key=lambda finding: finding.step)
@@ -166,12 +167,14 @@ def _collapse(history: History, is_last: bool) -> Finding | None:
     """A layer has collapsed if it stays in one direction, or has lost what it had for longer than a dip lasts."""
     entropy, steps = history.by_layer("entropy"), history.steps
     signs = [
-        (entropy < _ONE_DIRECTION, 0 if is_last else 1, "all point the same way"),
+        (entropy < _ONE_DIRECTION, 0 if is_last else _STEPS_IN_ONE_DIRECTION, "all point the same way"),
         (_has_fallen(entropy, _NEARLY_ONE_DIRECTION), _STEPS_TO_RECOVER, "nearly all point the same way"),
     ]
-    if "share/token" in history.keys:
-        no_tokens = _has_fallen(history.by_layer("share/token"), _NO_TOKENS)
-        signs.append((no_tokens, _STEPS_TO_RECOVER, "no longer tell tokens apart"))
+    if "share/residual" in history.keys:
+        no_structure = _has_fallen(1 - history.by_layer("share/residual"), _NO_STRUCTURE)
+        signs.append(
+            (no_structure, _STEPS_TO_RECOVER, "no longer depend on the tokens at or just before their position")
+        )
     for is_low, patience, seen in signs:
         for slot in is_low[-1].nonzero()[:, 0].tolist():
             start = steps[-int(is_low[:, slot].flip(0).cumprod(0).sum())]

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 _ERRORS = 2
 _LEAST_CHANGE = 0.01
+_UNTRAINED = 0.04  # random attention can give a bigram share this large; a pretrained model has more
 
 
 def _margin(*errors: np.ndarray) -> np.ndarray:
@@ -29,13 +30,15 @@ def token_peak(shares: ArrayLike, errors: ArrayLike) -> int | None:
 
 
 def context_onset(shares: ArrayLike, errors: ArrayLike) -> int | None:
-    """Return the index from which the bigram share has stayed clearly above 0, if it did not start there.
+    """Return the index from which the bigram share has stayed clearly above its start, if that was near 0.
 
     >>> context_onset([0.0, 0.03, 0.0, 0.04, 0.08], [0.005] * 5)
     3
     """
     shares, errors = np.asarray(shares), np.asarray(errors)
-    is_above = shares > _margin(errors)
-    if len(shares) < 2 or is_above[0] or not is_above[-1] or shares[-1] - shares[0] <= _margin(errors[[0, -1]]).max():
+    if len(shares) < 2 or shares[0] > max(_margin(errors[0]), _UNTRAINED):
+        return None
+    is_above = shares - max(shares[0], 0) > _margin(errors)
+    if not is_above[-1] or shares[-1] - shares[0] <= _margin(errors[0], errors[-1]):
         return None
     return int((~is_above).nonzero()[0][-1]) + 1

@@ -28,12 +28,16 @@ def test_subspace_view_stands_beside_the_layer_view():
     assert_values(report.summary, analyze(model, [batch], min_count=2, context="right").summary, 1e-9)
 
 
-def test_standard_error_matches_the_spread_over_seeds():
-    model, batch = tiny(), text()
-    reports = [analyze(model, [batch], labels=["token"], seed=seed) for seed in range(20)]
-    spread = torch.tensor([report.summary["entropy"] for report in reports]).std()
-    assert 0.6 < torch.tensor([report.stderr["entropy"] for report in reports]).mean() / spread < 1.6
-    assert math.isnan(analyze(model, [batch], num_draws=1).stderr["entropy"])
+def test_standard_errors_match_the_spread_over_texts_and_seeds():
+    tables, reports = torch.randn(2, 500, 32), []
+    for seed in range(30):
+        ids = zipf((64, 64), 500)
+        z = tables[0][ids] + 0.5 * tables[1][ids.roll(1, 1)] + 0.5 * torch.randn(64, 64, 32) + 0.5
+        reports.append(analyze(nn.Identity(), [(ids, z)], forward_fn=lambda _, batch: [batch[1]] * 4, seed=seed))
+    for key in ("entropy", "share/token", "share/bigram", "share/trigram", "variation/token"):
+        spread = torch.tensor([report.summary[key] for report in reports]).std()
+        assert 0.65 < torch.tensor([report.stderr[key] for report in reports]).mean() / spread < 1.7, key
+    assert math.isnan(analyze(tiny(), [text()], num_draws=1).stderr["entropy"])
 
 
 def test_geometry():

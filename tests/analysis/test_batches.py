@@ -171,10 +171,11 @@ def test_labels_of_sequences_by_key_or_function():
 
 def test_random_labels_of_sequences_show_no_structure():
     # Each sequence has a topic of its own, which a shuffle of single positions would credit to any label.
-    ids = torch.randint(3, 60, (256, 1)).expand(256, 32)
+    ids = torch.randint(3, 60, (256, 32))
+    z = torch.randn(256, 1, 32) + 0.2 * torch.randn(256, 32, 32)
     classes = torch.randint(40, (256,))
     labels = {"class": 1, "as positions": lambda b: b[1][:, None].expand(-1, 32)}
-    summary = analyze(tiny(), [(ids, classes)], labels=labels).summary
+    summary = analyze(tiny(), [(ids, classes, z)], labels=labels, forward_fn=lambda _, b: [b[2]]).summary
     assert abs(summary["disentanglement/class"]) < 0.02 < 0.06 < summary["disentanglement/as positions"]
 
 

@@ -242,3 +242,58 @@ def test_what_a_forward_pass_collects_is_put_back():
     model.late = nn.LazyLinear(3)
     with pytest.raises(ValueError, match="lazy parameters"):
         analyze(model, [text()])
+
+
+@pytest.mark.parametrize("style", ["gate", "adapter", "value head", "norm of the last position", "speakers", "one-hot"])
+def test_what_lies_around_the_blocks(style):
+    class Model(zoo.NanoGPT):
+        def __init__(self):
+            super().__init__()
+            self.side, self.speakers = nn.Linear(32, 32 if style == "adapter" else 1), nn.Embedding(500, 32)
+            self.scripted = torch.jit.script(nn.GELU())
+
+        def forward(self, ids, speakers, states=None):
+            net, states = self.transformer, [] if states is None else states
+            x = nn.functional.one_hot(ids, 60).float() @ net.wte.weight if style == "one-hot" else net.wte(ids)
+            x = self.scripted(x + self.speakers(speakers) if style == "speakers" else x)
+            for turn in range(2 if style in ("gate", "adapter") else 1):
+                x = x + self.side(x) if turn else x
+                for block in net.h:
+                    states.append(x)
+                    x = block(x)
+            value = self.side(x) if style == "value head" else 0
+            z = net.ln_f(x[:, -1:] if style.startswith("norm") else x)
+            logits = self.lm_head(z)
+            states.append(net.ln_f(x))
+            return logits, value
+
+    model, ids = Model(), text(padded=False)["input_ids"]
+    model(ids, speakers := torch.randint(500, ids.shape), states := [])
+    assert_layers(analyze(model, [(ids, speakers)], points=POINTS), expected(states, ids))
+
+
+@pytest.mark.parametrize("form", ["additive", "inverted", "key_padding_mask", "x_mask", "lengths", "loss_mask"])
+def test_a_plain_models_own_masks(form):
+    ids, mask = text().values()
+    name, value = {
+        "additive": ("attention_mask", mask.float().log()),
+        "inverted": ("attention_mask", mask == 0),
+        "key_padding_mask": (form, mask == 1),
+        "x_mask": (form, mask[:, None].float()),
+        "lengths": (form, mask.sum(1)),
+        "loss_mask": (form, torch.arange(16).expand(24, 16) > 7),
+    }[form]
+
+    class Model(zoo.NanoGPT):
+        def forward(self, ids, **masks):
+            return super().forward(ids)
+
+    report = analyze(Model(), [ids], forward_fn=lambda model, batch: model(batch, **{name: value[: len(batch)]}))
+    assert report.num_positions == (ids.numel() if form == "loss_mask" else mask.sum())
+
+
+def test_xlnet_embeds_its_ids_time_first():
+    model, batch = tiny("xlnet", AutoModel), text()
+    assert_layers(
+        analyze(model, [batch], points=POINTS), expected(own_states(model, **batch).hidden_states, *batch.values())
+    )

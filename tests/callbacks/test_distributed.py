@@ -116,6 +116,30 @@ def test_no_rank_hangs_and_a_run_resumes_at_another_world_size():
     assert monitor.tracker.history.steps == [*steps, 5]
 
 
+def _collectives_and_empty_ranks(rank):
+    two, module, monitor = {"devices": 2, "strategy": "ddp"}, Joined(), StructureMonitor()
+    module.model.transformer.h[1].register_forward_hook(lambda *_: torch.distributed.all_reduce(torch.ones(2)))
+    trainer(monitor, **two).fit(module, loader(), loader(12, seed=1))  # three batches, for two ranks
+    module, lonely = Joined(), StructureMonitor()
+    module.allow_zero_length_dataloader_with_multiple_devices = True
+    data = DataLoader(zoo.examples(text())[: 0 if rank else 24], 4)
+    trainer(lonely, use_distributed_sampler=False, **two).validate(module, data, verbose=False)
+    # The probe is the same at any world size, and whatever the loader's own order.
+    spread = StructureMonitor(num_tokens=100)
+    trainer(spread, max_steps=1, **two).fit(Joined(), loader(), loader(200, shuffle=True))
+    return monitor.tracker.history.steps, lonely.last and lonely.last.summary, spread.tracker.fingerprint
+
+
+def test_a_collective_in_the_model_or_an_empty_rank_hangs_nothing():
+    (steps, summary, probe), (other_steps, nothing, _) = on_ranks(_collectives_and_empty_ranks)
+    assert steps == other_steps == [0, 1, 2, 4] and nothing is None
+    assert_values(summary, analyze(Joined(), loader()).summary)
+    trainer(alone := StructureMonitor(num_tokens=100), max_steps=1).fit(Joined(), loader(), loader(200, 3))
+    rows = torch.cat([batch.content["input_ids"] for batch in alone.tracker.batches])
+    places = (rows[:, None] == text(200)["input_ids"]).all(-1).nonzero()[:, 1]
+    assert alone.tracker.fingerprint == probe and places.min() < 50 < 150 < places.max()
+
+
 def test_ddp_spawn(tmp_path):
     module = Joined()
     fit = trainer(StructureMonitor(), EntropyRegularizer(), devices=2, strategy="ddp_spawn", logger=CSVLogger(tmp_path))

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -81,6 +82,20 @@ def test_resume_after_a_crash():
     resumed.train("out/checkpoint-2")
     assert steps(resumed) == monitor.tracker.history.steps == [0, 1, 2, 4, 5]
     assert build(tiny()).train("out/checkpoint-2").global_step == 5
+
+
+def test_the_best_checkpoint_has_the_monitors_state(tmp_path):
+    options = {"save_strategy": "best", "eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+    build(tiny(), StructureMonitor(), **options).train()
+    build(tiny(), monitor := StructureMonitor(), max_steps=6).train("out/checkpoint-2")
+    assert monitor.tracker.history.steps == [0, 1, 2, 4, 6]
+
+
+def test_context_parallelism_is_refused():
+    trainer = build(tiny(), StructureMonitor())
+    trainer.accelerator = SimpleNamespace(parallelism_config=SimpleNamespace(cp_size=2))
+    with pytest.raises(ValueError, match="context or sequence parallelism"):
+        trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
 
 
 def _on_a_rank(rank):

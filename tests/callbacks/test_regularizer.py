@@ -270,3 +270,54 @@ def test_every_closure_of_lbfgs_has_the_term():
     trainer(EntropyRegularizer(0.7, resample=False), max_steps=1).fit(module, loader())
     trainer(max_steps=1).fit(twin, loader())
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), atol=1e-5, rtol=0)
+
+
+def test_a_loss_whose_backward_needs_its_value():
+    class Root(ByHand):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            output = self.run(batch, output_hidden_states=True)
+            term = SoftEntropyLoss(resample=False)(output.hidden_states[-1], batch["attention_mask"])
+            self.manual_backward(output.loss.sqrt() + self.weight * term if self.weight else output.loss.sqrt())
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    compare(Root())
+
+
+@pytest.mark.parametrize("kind", ["layer drop", "norm used again", "norm in chunks", "needs gradients"])
+def test_steps_that_differ_in_training(kind):
+    class Plain(ByHand):
+        def training_step(self, batch):
+            net, ids = self.model.transformer, batch["input_ids"]
+            x = net.wte(ids)
+            if kind == "needs gradients":
+                x.retain_grad()
+            for block in net.h:
+                x = x if self.training and kind == "layer drop" and torch.rand(()) < 0.6 else block(x)
+            parts = x.chunk(2, 1) if kind == "norm in chunks" else [x]
+            z = [net.ln_f(part) for part in parts[:1]]
+            loss = self.model.lm_head(z[0]).square().mean()
+            z += [net.ln_f(part) for part in parts[1:]]
+            if self.training and kind == "norm used again":  # as by a head for later tokens
+                loss = loss + self.model.lm_head(net.ln_f(x + net.wte(ids.roll(-1, 1)))).square().mean()
+            return loss + self.weight * SoftEntropyLoss(resample=False)(torch.cat(z, 1), batch["attention_mask"])
+
+    compare(Plain(zoo.NanoGPT()))
+
+
+def test_a_model_that_was_compiled_and_run_before_the_fit():
+    def prepare(module):
+        torch.compiler.reset()
+        module.model = torch.compile(module.model, backend="eager")
+        module.training_step(next(iter(loader())))
+
+    compare(ByHand(), prepare=prepare)
+
+
+def test_reentrant_checkpointing_is_named():
+    module = LM()
+    module.model.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.raises(RuntimeError, match="reentrant checkpointing"):
+        trainer(EntropyRegularizer(layers=["h.*.mlp"])).fit(module, loader())

@@ -5,6 +5,7 @@ import pickle
 import queue
 import random
 import threading
+import warnings
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from datetime import timedelta
@@ -364,3 +365,52 @@ def test_copies_made_in_the_middle_of_a_run_are_inert():
     output = copies[0].model.eval()(**text()).logits
     assert torch.equal(pickle.loads(pickle.dumps(copies[0].model))(**text()).logits, output)
     assert F.soft_entropy(output) > 0
+
+
+LOSSES = []
+
+
+@pytest.mark.parametrize("kind", ["rate", "scheduler", "class", "losses", "slots", "eval"])
+def test_what_a_step_does_before_its_model_is_undone(kind):
+    class Slots:
+        __slots__ = ("ids",)
+
+    def collate(rows):
+        batch = Slots()
+        batch.ids = torch.stack([row["input_ids"] for row in rows])
+        return batch
+
+    def weights(*callbacks):
+        class Meddling(LM):
+            calls = 0
+
+            def training_step(self, batch):
+                if kind == "rate":
+                    self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+                elif kind == "scheduler":
+                    self.scheduler.step()
+                Meddling.calls += kind == "class"
+                batch.ids += kind == "slots"
+                LOSSES.append(self.model.lm_head.weight.mean())
+                loss = self.model(batch.ids % 60)[0].square().mean() * (1 + self.calls) + sum(LOSSES) / len(LOSSES)
+                LOSSES.clear()
+                return loss
+
+            validation_step = training_step
+
+            def train(self, mode=True):  # as a LoRA layer merges its weights
+                self.model.lm_head.bias.data += (kind == "eval") * (mode - self.training)
+                return super().train(mode)
+
+            def configure_optimizers(self):
+                self.scheduler = torch.optim.lr_scheduler.ExponentialLR(super().configure_optimizers(), 0.5)
+                return self.scheduler.optimizer
+
+        torch.manual_seed(0)
+        with warnings.catch_warnings(action="ignore"):
+            trainer(*callbacks).fit(module := Meddling(zoo.NanoGPT()), loader(collate_fn=collate))
+        return module.state_dict()
+
+    ours = StructureMonitor(num_tokens=20), EntropyRegularizer(0.0)
+    torch.testing.assert_close(weights(*ours), weights(), atol=0, rtol=0)
+    assert ours[0].tracker.history.steps == [0, 1, 2, 4]

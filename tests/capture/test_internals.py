@@ -16,11 +16,12 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.distributed.tensor import DTensor
 from torch.nn.attention import flex_attention
+from torch.utils.tensorboard import SummaryWriter, summary
 
 import lightning_softentropy
 from lightning_softentropy.capture import internals
 from lightning_softentropy.capture.models import unwrapped
-from tests.zoo import LM, loader, trainer
+from tests.zoo import LM, events, loader, trainer
 
 PACKAGE = Path(lightning_softentropy.__file__).parent
 LAYERS = ["functional", "metrics", "losses", "capture", "analysis", "tracking", "reporting", "callbacks", "cli"]
@@ -114,3 +115,11 @@ def test_imports_run_one_way():
 def test_no_other_file_uses_a_private_name_of_a_trainer_or_of_torch():
     private = re.compile(r"\b(torch|trainer|module|callback|loader|tensor)(\.\w+)*\._[a-z]")
     assert [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())] == ["internals.py"]
+
+
+def test_summaries_and_the_store():
+    with SummaryWriter("run") as writer:
+        internals.write_summary(writer, summary.scalar("tag", 2.0), 3)
+    assert [(event.step, event.value) for event in events("run").Scalars("tag")] == [(3, 2.0)]
+    with pytest.raises(ValueError, match="process group"):
+        internals.shared_store()

@@ -79,6 +79,36 @@ def test_resumed_jobs_join_their_own_runs_and_fresh_ones_stay_apart(run, undrawn
     assert "from step 6, in place of 1 later" in said and said.count("single measurement") == 4
 
 
+@pytest.mark.usefixtures("pictureless")
+def test_a_run_goes_on_from_before_a_rollback_that_was_abandoned(run, undrawn):
+    for job, (start, stop) in enumerate([(None, 12), (4, 8), (12, 20)]):
+        saver = ModelCheckpoint(f"job{job}", "{step}", every_n_train_steps=4, save_top_k=-1)
+        options = {"logger": TensorBoardLogger("logs"), "max_steps": stop, "enable_checkpointing": True}
+        trainer = zoo.trainer(StructureMonitor(every_n_train_steps=4), saver, **options)
+        trainer.fit(zoo.LM(), zoo.loader(), zoo.loader(), ckpt_path=start and f"job0/step={start}.ckpt")
+    (table,) = read_runs([Path("logs")], "structure").values()
+    assert table.index.tolist() == [0, 1, 2, 4, 8, 12, 16, 20]
+    assert "version_1 is left out" in run("curves", "logs").err
+
+
+def test_jobs_of_the_first_release_are_joined_by_their_sentence(run, undrawn):
+    for folder, steps in [("logs/a", [0, 1, 2]), ("logs/b", [4, 8])]:
+        with SummaryWriter(folder) as writer:
+            if steps[0]:
+                writer.add_text(
+                    "structure/resumed", "From step 2 this continues the run with entropy 0.6000000 at step 1"
+                )
+            for step in steps:
+                writer.add_scalar("structure/entropy", 0.5 + step / 10, step)
+    assert read_runs([Path("logs")], "structure")["logs/a"].index.tolist() == [0, 1, 2, 4, 8]
+    assert "0.1.0's definition" in run("curves", "logs").err
+
+
+def test_a_plateau_has_no_peak(run, undrawn):
+    log("logs", {0: 0.3, 1: 0.7, 10: 0.705, 100: 0.7})
+    assert "has no peak beyond its error bars" in run("curves", "logs").out
+
+
 def test_no_point_of_a_long_run_is_dropped():
     with SummaryWriter("logs", max_queue=20_000) as writer:
         for step in range(10_050):

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lightning_softentropy import FixedTextStructure
 from lightning_softentropy import functional as F
 from lightning_softentropy.functional.tables.grouping import stable_sort
 from lightning_softentropy.functional.tables.rows import add_rows
@@ -41,10 +42,10 @@ def test_adjusted_matches_reference_within_shuffle_noise():
     ids = zipf((8192,), 300)
     z, labels = contextual(ids, 32), F.ngram_labels(ids)
     got = F.information_structure(z, labels)
-    p = reference.assignments(z[2:], F.sample_points(32))
+    p = reference.assignments(z[2:], F.sample_points(32), F.calibrated_scale(32))
     for name, rows in labels.items():
         wanted = reference.adjusted(p, rows[2:], np.random.default_rng(0))
-        assert_values(got, {f"disentanglement/{name}": wanted[0], f"variation/{name}": wanted[1]}, 0.012)
+        assert_values(got, {f"disentanglement/{name}": wanted}, 0.015)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -62,16 +63,68 @@ def test_no_structure_where_there_is_none(seed):
 
 
 def test_adjusted_is_near_monte_carlo_truth():
-    from benchmarks.accuracy import errors
+    from benchmarks.accuracy import SOURCES, errors
 
-    adjusted, plugin = errors(num_labels=100, num_samples=300)
-    assert adjusted.abs().mean() < 0.06 < plugin.abs().mean()
+    adjusted, plugin, _ = errors(num_labels=3000, num_samples=64, seeds=1, sources=SOURCES[:2])
+    assert adjusted.abs().mean() < 0.01 < 0.1 < plugin.abs().mean()
 
 
-def test_adjusted_equals_plugin_when_labels_fix_the_vectors():
-    ids = zipf((4000,))
-    values = F.information_structure(contextual(ids, 32, 0, 0), F.ngram_labels(ids))
-    assert_values(values, {key: values[f"plugin/{key}"] for key in values if "plugin" not in key})
+@pytest.mark.parametrize("options", [{}, {"num_points": 8}, {"scale": 100}, {"scale": torch.inf}, {"subspace_dim": 2}])
+@pytest.mark.parametrize("width", [4, 128, 4096])
+def test_the_ends_of_the_scale_at_any_width(width, options):
+    options = {"subspace_dim": width // 2} if "subspace_dim" in options else options
+    ids = zipf((4000,), 300)
+    labels = F.ngram_labels(ids)
+    table = F.information_structure(torch.randn(300, width)[ids], labels, **options)
+    assert_values(table, {"share/token": 1, "variation/token": 0, "share/bigram": 0, "share/residual": 0}, 1e-4)
+    assert_values(F.information_structure(torch.randn(4000, width), labels, **options), {"entropy": 1}, 0.03)
+    line = torch.randn(width) * (1 + torch.rand(4000, 1))
+    assert_values(F.information_structure(line, labels, **options), {"entropy": 0, "share/token": 0}, 1e-4)
+
+
+def test_a_rotation_into_a_wider_space_moves_no_plain_key():
+    ids = zipf((2048,), 100)
+    z, labels = contextual(ids, 96) + 0.7, F.ngram_labels(ids, names=["token", "bigram"])
+
+    def mean_over_draws(vectors):
+        points = [F.sample_points(vectors.shape[-1], seed=seed) for seed in range(48)]
+        return FixedTextStructure(vectors.shape[-1], labels, points=points)(vectors)
+
+    narrow, wide = mean_over_draws(z), mean_over_draws(z @ torch.linalg.qr(torch.randn(2048, 96)).Q.T)
+    assert_values(wide, {key: value for key, value in narrow.items() if "plugin" not in key}, 0.02)
+    assert narrow["plugin/share/token"] - wide["plugin/share/token"] > 0.1
+
+
+def test_a_given_scale_serves_both_forms():
+    z, labels = torch.randn(500, 256) + 0.5, {"tag": torch.randint(5, (500,))}
+    default, papers, calibrated = (F.information_structure(z, labels, scale=s) for s in (None, 100, "calibrated"))
+    assert default["plugin/entropy"] == papers["plugin/entropy"] != calibrated["plugin/entropy"]
+    assert default["entropy"] == calibrated["entropy"] != papers["entropy"]
+
+
+@pytest.mark.parametrize("context", ["left", "right"])
+@pytest.mark.parametrize("vocabulary", [2000, 40])
+@pytest.mark.parametrize("kind", ["rows", "epoch", "header", "passage"])
+def test_repeated_text_is_no_context(kind, vocabulary, context):
+    ids = zipf((128, 128), vocabulary)
+    ids = {
+        "rows": ids[:43].repeat_interleave(3, 0),
+        "epoch": ids[:64].repeat(2, 1),
+        "header": torch.cat([ids[:1, :40].expand(128, -1), ids[:, 40:]], 1),
+        "passage": torch.cat([ids[:32, :100].repeat_interleave(4, 0), ids[:, 100:]], 1),
+    }[kind]
+    z = torch.randn(vocabulary, 48)[ids] + torch.randn(128, 48)  # the token and the position, and no context
+    values = F.information_structure(z, F.ngram_labels(ids, context=context))
+    assert_values(values, {"share/bigram": 0, "share/trigram": 0}, 0.035)
+    assert values["coverage/trigram"] < values["plugin/coverage/trigram"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_few_repeats_are_shrunk_towards_the_parent(seed):
+    torch.manual_seed(seed)
+    ids = zipf((500,), 5000)
+    values = F.information_structure(contextual(ids, 32, context=0) + 2, F.ngram_labels(ids))
+    assert abs(values["share/trigram"]) < 0.1
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,8 +1,6 @@
-import re
-
 import pandas as pd
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
-from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from lightning_softentropy import StructureMonitor
 from tests import zoo
@@ -18,14 +16,13 @@ def test_two_monitors_and_several_loggers(tmp_path):
     events = zoo.events(board.log_dir)
     assert [event.step for event in events.Scalars("top/share/token")] == [0, 1, 2, 3, 4]
     pictures = {"structure/layers", "structure/shares", "top/layers", "top/shares", "top/information_plane"}
+    pictures |= {"structure/0_overview", "top/0_overview"}
     assert set(events.Tags()["images"]) == pictures
     assert all(events.Images(tag)[-1].step == 4 for tag in pictures)
 
-    layout = Layout.FromString(events.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0])
-    charts = {(group.title, chart.title): chart.multiline.tag for group in layout.category for chart in group.chart}
-    assert {group for group, _ in charts} == {"structure", "structure_plugin", "top", "top_plugin"}
-    shown = [tag for tag in events.Tags()["scalars"] for p in charts["structure", "share"] if re.match(p, tag)]
-    assert shown == [f"structure/share/{name}" for name in ("token", "bigram", "trigram", "residual")]
+    described = EventAccumulator(board.log_dir).Reload()
+    tags = [tag for tag in described.Tags()["tensors"] if tag.startswith(("structure", "top"))]
+    assert len(tags) > 80 and all(described.SummaryMetadata(tag).summary_description for tag in tags)
 
     rows = pd.read_csv(f"{table.log_dir}/metrics.csv").dropna(subset="structure/entropy")
     assert rows["step"].tolist() == [0, 1, 2, 4]
@@ -40,7 +37,11 @@ def test_pictures_reach_wandb_offline(tmp_path, monkeypatch):
     trainer(StructureMonitor(), logger=WandbLogger(save_dir=tmp_path, offline=True)).fit(LM(), loader(), loader())
     wandb.finish()
     wandb.teardown()
-    assert {path.name.split("_")[0] for path in tmp_path.rglob("media/images/structure/*.png")} == {"layers", "shares"}
+    assert {path.name.split("_")[0] for path in tmp_path.rglob("media/images/structure/*.png")} == {
+        "0",
+        "layers",
+        "shares",
+    }
 
 
 def test_pictures_reach_mlflow(tmp_path, monkeypatch):
@@ -48,5 +49,5 @@ def test_pictures_reach_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     logger = MLFlowLogger(save_dir=str(tmp_path / "mlruns"))
     trainer(StructureMonitor(), logger=logger).fit(LM(), loader(), loader())
-    assert len(list(tmp_path.rglob("structure/*/step_000000004.png"))) == 2
+    assert len(list(tmp_path.rglob("structure/*/step_000000004.png"))) == 3
     assert [m.step for m in logger.experiment.get_metric_history(logger.run_id, "structure/entropy")] == [0, 1, 2, 4]

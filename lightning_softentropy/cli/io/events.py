@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from ...tracking.jobs import TAG, Job
 from ..console import UserError, note, quoted, warn
 
-_GROUPS = {"": "", "_plugin": "plugin/", "_subspace": "subspace/"}
+_GROUPS = {"": "", "_plugin": "plugin/", "_subspace": "subspace/", "_stderr": "stderr/"}
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class _Part:
 
 
 def read_runs(logdirs: Sequence[Path], prefix: str) -> dict[str, pd.DataFrame]:
-    """Every run under ``logdirs``, as a table with one row a step and one column a key.
+    """Every run under ``logdirs``, as a table with one row a step and one column a key or its ``stderr/``.
 
     A run is its latest job with those that it descends from, wherever they were logged.
     """
@@ -54,10 +54,10 @@ def read_runs(logdirs: Sequence[Path], prefix: str) -> dict[str, pd.DataFrame]:
     return {name: table for name, table in sorted(runs.items()) if len(table) > 1}
 
 
-def check_definitions(runs: Mapping[str, pd.DataFrame]) -> None:
+def check_definitions(jobs: Mapping[str, Job]) -> None:
     """Refuse runs whose plain keys mean different things, and say so if all mean what they did in 0.1.0."""
-    old = [name for name, table in runs.items() if table.attrs["definition"] == 1]
-    if old and len(old) < len(runs):
+    old = [name for name, job in jobs.items() if job.definition == 1]
+    if old and len(old) < len(jobs):
         raise UserError(
             f"{quoted(old)} hold values of 0.1.0's definition, which cannot be compared with the other runs'. Give "
             "these by themselves, or measure their checkpoints again with `softentropy analyze`."
@@ -103,7 +103,7 @@ def _joined(name: str, line: list[_Part]) -> pd.DataFrame:
         replaced = f", in place of {lost} later measurement(s)" if (lost := len(table) - len(kept)) else ""
         note(f"{part.folder} continues {name} from step {part.job.step}{replaced}.")
         table = pd.concat([kept, more])
-    table.attrs["definition"] = line[-1].job.definition
+    table.attrs["job"] = line[-1].job
     return table.rename_axis("step")
 
 

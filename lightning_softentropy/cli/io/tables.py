@@ -136,6 +136,17 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     write_text(text, path)
 
 
+def check_ours(table: Path, first_columns: Sequence[str], beside: Sequence[Path] = ()) -> None:
+    """Refuse to overwrite a table with another header, or files that have no such table beside them."""
+    if table.exists():
+        is_ours = table.read_bytes().replace(b'"', b"").startswith(",".join(first_columns).encode() + b",")
+        others = [] if is_ours else [table]
+    else:
+        others = [file for file in beside if file.exists()]
+    if others:
+        raise UserError(f"{others[0]} was not written by this command, and would be overwritten. Use another --out.")
+
+
 def write_text(text: str, path: Path) -> None:
     """Replace a file in one step, so that an interrupted command leaves the old one or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
