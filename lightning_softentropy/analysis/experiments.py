@@ -33,8 +33,11 @@ class Experiments:
         self.is_masked = measurement.is_masked
         piece = measurement.whole[0]
         if not measurement.in_step and piece.text.ids is not None:
+            rows = min(
+                max(_MOST_POSITIONS // piece.text.mask.shape[1], 1), *self.runtime.ranks.gather(measurement.most_rows)
+            )
             with self.runtime.isolated():
-                piece = measurement.probe.split(piece, max(_MOST_POSITIONS // piece.text.mask.shape[1], 1), most=1)[0]
+                piece = measurement.probe.split(piece, rows, most=1)[0]
         self.piece = piece
 
     @property
@@ -68,7 +71,8 @@ class Experiments:
 
         piece = self.piece
         with self.runtime.isolated():  # each pass starts from the same state of the model
-            self.runner.run(piece.batch, piece.number, piece.text._replace(ids=ids), slots, receive)
+            text = piece.text._replace(ids=ids)
+            self.runtime.ranks.together(lambda: self.runner.run(piece.batch, piece.number, text, slots, receive))
         return [states[slot] for slot in slots]
 
     def influence(self, only_at_the_end: bool) -> Influence | None:

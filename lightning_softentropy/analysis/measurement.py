@@ -62,6 +62,7 @@ class Measurement:
             {prefix: self._metric(layer, own, prefix, sets) for prefix, sets in views.items()}
             for layer, own, views in zip(self.layers, plans, points, strict=True)
         ]
+        self.most_rows = probe.num_positions  # that fitted in this rank's memory at once
         self._names = {name: self._label_names(name) for name in self.labels.rows}
         self.pieces = self.whole if self.in_step else self._in_pieces()
 
@@ -166,6 +167,7 @@ class Measurement:
             if len(halves) == len(mine):
                 raise failure
             mine, idle_turns = halves, 0
+            self.most_rows = max(len(piece.text.mask) for piece in mine)
 
     def _run_all(self, pieces: list[Piece], idle_turns: int, slots: list[int], progress: Progress) -> None:
         """Every rank makes as many forward passes as the others. In an idle turn it measures nothing."""

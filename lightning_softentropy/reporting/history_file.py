@@ -23,9 +23,9 @@ class HistoryFile:
         latest = history.since(len(history.steps) - 1).table(with_definition=bool(history.num_outdated))
         if list(latest) == self._columns:
             with self._files.open(self._stem + SUFFIX, "ab") as file:
-                file.write(latest.to_csv(index=False, header=False, float_format="%.9g").encode())
+                file.write(latest.to_csv(index=False, header=False).encode())
             return
-        self._start(history.table().to_csv(index=False, float_format="%.9g").encode(), job)
+        self._start(history.table().to_csv(index=False).encode(), job)
         self._columns = list(latest)
 
     def _start(self, content: bytes, job: Job) -> None:

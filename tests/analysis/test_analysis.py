@@ -29,10 +29,10 @@ def test_subspace_view_stands_beside_the_layer_view():
 
 
 def test_standard_errors_match_the_spread_over_texts_and_seeds():
-    tables, reports = torch.randn(2, 500, 32), []
+    tables, reports = torch.randn(2, 5000, 32), []
     for seed in range(30):
-        ids = zipf((64, 64), 500)
-        z = tables[0][ids] + 0.5 * tables[1][ids.roll(1, 1)] + 0.5 * torch.randn(64, 64, 32) + 0.5
+        ids = zipf((128, 64), 5000)
+        z = tables[0][ids] + 0.5 * tables[1][ids.roll(1, 1)] + 0.5 * torch.randn(128, 64, 32) + 0.5
         reports.append(analyze(nn.Identity(), [(ids, z)], forward_fn=lambda _, batch: [batch[1]] * 4, seed=seed))
     for key in ("entropy", "share/token", "share/bigram", "share/trigram", "variation/token"):
         spread = torch.tensor([report.summary[key] for report in reports]).std()

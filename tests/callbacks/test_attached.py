@@ -90,7 +90,7 @@ def test_the_regulariser_hears_the_mask_of_the_very_first_call_and_says_when_it_
     with pytest.raises(RuntimeError, match="needs attach"):
         regularizer.loss()
     regularizer.attach(model, torch.optim.SGD(model.parameters(), 0.1))
-    z = model(batch["input_ids"] + 1, None, attention_mask=batch["attention_mask"]).last_hidden_state
+    z = model(batch["input_ids"].clamp(min=1), None, attention_mask=batch["attention_mask"]).last_hidden_state
     with torch.no_grad():
         model(**batch)
         assert regularizer.loss() == 0

@@ -138,7 +138,8 @@ def test_a_model_that_turns_nan_logs_nan(tmp_path):
     log = Recorder()
     spoil = At(3, lambda _, module: module.model.transformer.h[1].mlp.c_fc.bias.data.fill_(math.nan))
     loggers = [log, L.pytorch.loggers.TensorBoardLogger(tmp_path)]
-    trainer(spoil, StructureMonitor(geometry=True, subspace_dim=8), logger=loggers).fit(LM(), loader(), loader())
+    with pytest.warns(UserWarning, match="not finite at step 4"):
+        trainer(spoil, StructureMonitor(geometry=True, subspace_dim=8), logger=loggers).fit(LM(), loader(), loader())
     values = next(values for step, values in log.rows if step == 4 and "structure/entropy" in values)
     assert all(math.isnan(value) for tag, value in values.items() if "coverage" not in tag and "stderr/m" not in tag)
 
