@@ -7,14 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from lightning_softentropy.probing.host import Host
 from timing import clock, duration, in_turn, megabytes, peak_bytes, table
-from torch.utils.tensorboard import SummaryWriter
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig, LlamaConfig
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
 from lightning_softentropy.reporting.dashboard import DRAWING_SHARE
-from lightning_softentropy.reporting.loggers import Sink
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import bert
@@ -60,22 +57,19 @@ def backbone(model, batches):
 def added_by_regularizer(model, ids, layers, device):
     """Time all that the callback does in a step, forward and backward: the difference of two steps is lost in noise."""
     regularizer = EntropyRegularizer(layers=layers)
-    regularizer.attach(model, 1, [])
-    penalty, batch = regularizer.penalty, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    penalty.begin(batch)
-    model.base_model(**batch)
-    captured = [(slot, state.detach().requires_grad_(), call) for slot, state, call in penalty.captured]
+    regularizer.attach(model, torch.optim.SGD(model.parameters(), 0))
+    model.base_model(input_ids=ids, attention_mask=torch.ones_like(ids))
+    penalty = regularizer.penalty
+    captured = [entry._replace(state=entry.state.detach().requires_grad_()) for entry in penalty.waiting()]
     steps = iter(range(10**9))
 
     def work():
-        penalty.begin(batch)
-        penalty.captured = list(captured)
-        states = [state for _, state, _ in captured]
-        for gradient in torch.autograd.grad(regularizer.term(next(steps)), states):
+        penalty._captured = list(captured)
+        for gradient in torch.autograd.grad(regularizer.term(next(steps)), [entry.state for entry in captured]):
             gradient.add_(gradient)  # autograd adds it to the gradient that comes from the model's own loss
 
     seconds = in_turn({"work": work}, device, seconds=1.0)["work"]
-    regularizer.detach()
+    regularizer.close()
     return seconds
 
 
@@ -84,10 +78,11 @@ def measure_model(name, args, folder):
     model, loss, batches = build(name, args.ids, device)
     step = partial(train_step, loss, torch.optim.AdamW(model.parameters(), 1e-5), batches[0])
     step()
-    tracker = StructureMonitor(batches).tracker
-    writer = SummaryWriter(folder)
+    monitor, idle = StructureMonitor(batches), torch.optim.SGD(model.parameters(), 0)
+    tracker = monitor.tracker
     start = clock(device)
-    tracker.start(Host(model, device), 0, [Sink.of_writer(writer)], lambda: None, lambda batch: batch)
+    monitor.attach(model, idle, f"{folder}/{name}")
+    monitor._attached._take_calls()  # the set-up and the measurement of step 0
     first = clock(device) - start
     steps = iter(range(1, 10**9))
 
@@ -97,7 +92,6 @@ def measure_model(name, args, folder):
         tracker.measure(next(steps))
         start = clock(device)
         tracker.draw()
-        writer.flush()
         drawings.append(clock(device) - start)
 
     rivals = {

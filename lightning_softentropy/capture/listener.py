@@ -59,8 +59,8 @@ class Listener:
         return Operations(self._operate) if self._lookups or self._functions else nullcontext()
 
     def on_blocks(self, hear: Callable[[Any], None]) -> None:
-        """Also call ``hear`` whenever one of the blocks starts."""
-        for block in self.layout.model.blocks:
+        """Also call ``hear`` whenever one of the layers' blocks starts."""
+        for block in set(self.layout.parts.values()) & set(self.layout.model.blocks):
             for part in callable_parts(block):
                 self._hooks.before(part, hear)
 

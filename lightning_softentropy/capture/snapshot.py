@@ -24,6 +24,7 @@ _MOST_ITEMS = 4096  # a longer container is data: it is put back, but its items 
 _SMALL_BYTES = 2**16  # buffers up to this size are copied outright, since a custom kernel's writes cannot be seen
 _MOST_ARRAY_BYTES = 2**24
 _CODE_DEPTH = 6
+_MOST_NAMED_ITEMS = 16
 
 _VALUES = (str, bytes, int, float, type(None), Enum, type, types.ModuleType, torch.dtype, torch.device)
 _CODE = (types.FunctionType, types.MethodType, partial)
@@ -102,6 +103,9 @@ class Snapshot:
             self._keep_generator(thing)
         elif type(thing) is list:
             self._undo.append(partial(_drop_new_losses, thing, len(thing)))
+        elif type(thing) is dict and len(thing) <= _MOST_NAMED_ITEMS:
+            for key, value in thing.items():
+                self._stand_in(value, partial(thing.__setitem__, key))
         elif isinstance(thing, type) and not _is_library(thing):
             numbers = {name: value for name, value in vars(thing).items() if isinstance(value, int | float | None)}
             self._undo.append(partial(_reset_class, thing, numbers))
@@ -282,7 +286,7 @@ def _references(thing: Any) -> Iterable[Any]:
         return [thing.__func__, getattr(thing, "__self__", None)]
     if type(thing) in (list, tuple, dict):
         items = thing.values() if isinstance(thing, dict) else thing
-        return items if len(thing) <= 16 else ()
+        return items if len(thing) <= _MOST_NAMED_ITEMS else ()
     owner = thing if isinstance(thing, type | types.FunctionType) else type(thing)
     if _is_library(owner):
         return vars(thing).values() if isinstance(thing, types.SimpleNamespace) else ()

@@ -184,8 +184,11 @@ def _collapse(history: History, is_last: bool) -> Finding | None:
 
 
 def _has_fallen(values: torch.Tensor, limit: float) -> torch.Tensor:
-    """Mark values below a limit, in layers that were once well above it. A pretrained layer may always be low."""
-    return (values < limit) & (values.nan_to_num().cummax(0).values > 4 * limit)
+    """Mark values below a limit, in layers that were once well above it and are not on their way back."""
+    has_fallen = (values < limit) & (values.nan_to_num().cummax(0).values > 4 * limit)
+    latest = values[-3:]
+    is_recovering = (latest[1:] > 1.1 * latest[:-1]).all(0) & (latest[0] > 0)
+    return has_fallen & ~is_recovering
 
 
 def _collapsed(history: History, slot: int, start: int, seen: str) -> Finding:

@@ -301,10 +301,15 @@ def test_steps_that_differ_in_training(kind):
             loss = self.model.lm_head(z[0]).square().mean()
             z += [net.ln_f(part) for part in parts[1:]]
             if self.training and kind == "norm used again":  # as by a head for later tokens
-                loss = loss + self.model.lm_head(net.ln_f(x + net.wte(ids.roll(-1, 1)))).square().mean()
+                loss = (
+                    loss
+                    + self.model.lm_head(net.ln_f(self.model.later[0](x + net.wte(ids.roll(-1, 1))))).square().mean()
+                )
             return loss + self.weight * SoftEntropyLoss(resample=False)(torch.cat(z, 1), batch["attention_mask"])
 
-    compare(Plain(zoo.NanoGPT()))
+    module = Plain(zoo.NanoGPT())
+    module.model.later = torch.nn.ModuleList([zoo.Block()])
+    compare(module)
 
 
 def test_a_model_that_was_compiled_and_run_before_the_fit():
