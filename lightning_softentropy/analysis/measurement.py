@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.internals import unwatched
 from ..capture.isolation import private_randomness
 from ..capture.layout import Layer
 from ..capture.runtime import OutOfStep, out_of_memory
@@ -197,10 +198,11 @@ class Measurement:
             if not counts or failures:
                 return
             try:
-                z = state.reshape(-1, state.shape[-1]).to(self.runtime.device)
-                z = z if text is None else z.index_select(0, text)
-                for metric in self.metrics[slot].values():
-                    metric.update(z, piece.start)
+                with unwatched():
+                    z = state.reshape(-1, state.shape[-1]).to(self.runtime.device)
+                    z = z if text is None else z.index_select(0, text)
+                    for metric in self.metrics[slot].values():
+                        metric.update(z, piece.start)
             except Exception as error:
                 failures.append(error)
 

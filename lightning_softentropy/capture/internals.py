@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 # Attributes under which torch.compile, activation checkpointing, FSDP1 and Fabric keep the module that they wrap.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
@@ -41,6 +41,11 @@ class WriteWatcher(TorchDispatchMode):
                         if isinstance(tensor, Tensor):
                             self.before_write(tensor)
         return func(*args, **kwargs)
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Return a context for work of our own, which a :class:`WriteWatcher` would only slow down."""
+    return _disable_current_modes()
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:

@@ -41,6 +41,8 @@ def test_writes_and_storage():
     with internals.WriteWatcher(written.append):
         tensor.data += 1
         tensor * 2
+        with internals.unwatched():
+            tensor += 1
     assert [internals.storage_of(t).data_ptr() for t in written] == [tensor.data_ptr()]
     assert internals.storage_of(tensor.to_sparse()) is None and hasattr(DTensor, "_local_tensor")
 
