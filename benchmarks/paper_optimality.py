@@ -4,7 +4,7 @@
 
 Prints the embedding layer's trigram optimality from the authors' package (`pip install soft-entropy`), in plug-in form
 and adjusted, on real text and on the same tokens in random order, where the truth is 0. Exits with status 1 unless the
-adjusted value is under half of the authors' on real text, and within 0.05 of 0 on shuffled text.
+adjusted value is within 0.05 of that truth. On real text the truth is not known.
 """
 
 import argparse
@@ -73,9 +73,8 @@ def main() -> None:
             )
     table = pd.DataFrame(rows)
     print(table.to_string(index=False, float_format="{:.3f}".format))
-    limits = (table["authors"] / 2).where(table["text"] == "real", 0.05)
-    if not (table["adjusted"].abs() < limits).all():
-        raise SystemExit("Failed: the adjusted optimality is too high for a layer that sees one token.")
+    if not (table.query("text == 'shuffled'")["adjusted"].abs() < 0.05).all():
+        raise SystemExit("Failed: the adjusted optimality of shuffled text is not 0.")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..capture.models import vocabulary_projections
 from ..capture.windows import windows
 from ..functional.numerics import on_cpu, product
 from .measurement import Measurement
@@ -100,6 +99,16 @@ class Experiments:
         ]
         return self.runtime.ranks.broadcast(Influence(*torch.stack(moves).median(1).values.cpu().T))
 
+    def _head_weight(self) -> Any:
+        """Return the weights that score the vocabulary. A model with no head of any kind reads out by its embedding."""
+        layout = self.runner.layout
+        table = getattr(layout.tokens[0].owner, "weight", None)
+        in_layers = {module for part in layout.parts.values() for module in part.modules()}
+        heads = [m for m in self.runtime.root.modules() if isinstance(m, nn.Linear) and m not in in_layers]
+        if table is None or not heads:
+            return table
+        return next((head.weight for head in heads if head.out_features == table.shape[0]), None)
+
     def own_token_odds(self) -> float | None:
         """Return the median log-odds that the head's weights give a position's own token, if they are at hand.
 
@@ -107,11 +116,14 @@ class Experiments:
         """
         layout, (ids, mask, _) = self.runner.layout, self.piece.text
         last = [slot for slot, layer in enumerate(layout.layers) if layer.is_last]
-        owners = [*vocabulary_projections(layout.model.module), layout.tokens[0].owner]
-        weight: Any = getattr(owners[0], "weight", None)
+        weight = self._head_weight()
         if not last or ids is None or weight is None or self.runtime.wrapper is not None:
             return None
-        where = mask & (mask.flatten().cumsum(0).view_as(mask) <= 128)
+        with on_cpu():
+            where = mask & (ids != ids.roll(-1, 1))  # where the next token is the same, copying is right
+            if 2 * where.sum() < mask.sum():  # and in text that mostly repeats, it is the best bet anywhere
+                return None
+            where &= where.flatten().cumsum(0).view_as(mask) <= 128
         (z,) = self._states(ids, last, where)
         weight = weight.detach().full_tensor() if hasattr(weight, "full_tensor") else weight.detach()
         if weight.shape[-1] != z.shape[-1]:

@@ -85,11 +85,14 @@ class AttachedMonitor:
             self._take_calls()
 
     def _before_step(self) -> None:
-        if not self._at_calls:
+        has_something_to_measure = self.tracker.running or self._calls or self.tracker.given is not None
+        if not self._at_calls and has_something_to_measure:
             self._take_calls()
 
     def _after_step(self) -> None:
         if not self._at_calls:
+            if not self.tracker.running:  # a closure calls the model during the step
+                self._take_calls()
             self._measure_if_due()
 
     def _measure_if_due(self) -> None:
@@ -127,7 +130,14 @@ class AttachedMonitor:
         sinks = self._sinks() if rank == 0 else []
         folders = [sink.folder for sink in sinks if sink.folder is not None]
         dashboard = Dashboard(self.tracker.prefix, sinks)
-        return Loop(self.runtime, dashboard, self._steps, optimizers=lambda: self.steps.optimizers, folders=folders)
+        return Loop(
+            self.runtime,
+            dashboard,
+            self._steps,
+            optimizers=lambda: self.steps.optimizers,
+            folders=folders,
+            keeps_state=True,
+        )
 
     def _steps(self, origin: Origin) -> list[Step]:
         """A recorded call is made again. A given probe holds batches, which are passed on as ``analyze`` does."""

@@ -1,6 +1,7 @@
 """What can be observed of a hand-written loop: its optimiser's steps, its model's calls, and its processes."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -73,14 +74,23 @@ class Steps:
     def count(self) -> int:
         if self._count is not None:
             return self._count
-        return max((int(state["step"]) for state in self.optimizers[-1].state.values() if "step" in state), default=0)
+        return max((int(state["step"]) for state in self._states() if "step" in state), default=0)
 
     @count.setter
     def count(self, value: int) -> None:
         self._count = value
 
+    def _states(self) -> list[dict[str, Any]]:
+        return [state for optimizer in self.optimizers for state in optimizer.state.values() if state]
+
     @torch.compiler.disable
     def _on_before(self, *_: Any) -> None:
+        if self._count is None and (states := self._states()) and not any("step" in state for state in states):
+            warnings.warn(
+                "The optimiser has been used before, and its state does not say for how many steps, so "
+                "lightning-softentropy counts from 0. To resume, save and load the callback's state_dict() too.",
+                stacklevel=2,
+            )
         self._count = self.count
         self._before()
 

@@ -78,6 +78,9 @@ class Study:
             else None
             for name, result in saved.items()
         }
+        for name in sources:
+            if not done[name]:
+                folder.check_can_add(name)
         fabric.barrier()  # no process may see a result that the first saves later
         for number, (name, source) in enumerate(sources.items(), start=1):
             heading = f"[{number}/{len(sources)}] {name}"
@@ -86,7 +89,6 @@ class Study:
                 continue
             note(f"{heading}: its files have changed, so it is measured again" if saved[name] else heading)
             try:
-                folder.check_can_add(name)
                 done[name] = result = self._measure(source, fabric)
             except UserError as error:
                 fail(error)

@@ -71,6 +71,7 @@ def _shares(axes: Axes, history: History) -> None:
 
 def _loss(axes: Axes, history: History) -> None:
     axes.plot(history.steps, history.losses, ".-", color="black")
+    axes.axhline(0, color="grey", linewidth=0.8)  # which also leaves room above the curve
     axes.set_ylim(bottom=min(0, np.nanmin(history.losses)))
 
 

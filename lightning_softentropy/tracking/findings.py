@@ -123,8 +123,8 @@ class Diagnosis:
             return None
         step, layer = history.steps[-1], history.layer(len(history.layers) - 1)
         message = (
-            f"The model has learnt to predict each position's own token by step {step}, and layer {layer} holds little "
-            f"else (token share {share:.2f}). Check that the targets are shifted by one position, exactly once."
+            f"The model has learnt to predict each position's own token by step {step} (token share {share:.2f} in "
+            f"layer {layer}). Check that the targets are shifted by one position, exactly once."
         )
         return Finding("copies_input", step, layer, message)
 

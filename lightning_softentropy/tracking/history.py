@@ -61,7 +61,14 @@ class History:
 
     def since(self, index: int) -> "History":
         """Return the measurements from the one at ``index`` on."""
-        by_step = {name: value[index:] for name, value in vars(self).items() if name not in ("layers", "keys")}
+        return self._part(slice(index, None))
+
+    def until(self, step: int) -> "History":
+        """Return the measurements up to and including a step."""
+        return self._part(slice(sum(earlier <= step for earlier in self.steps)))
+
+    def _part(self, which: slice) -> "History":
+        by_step = {name: value[which] for name, value in vars(self).items() if name not in ("layers", "keys")}
         return History(self.layers, self.keys, **by_step)
 
     @property

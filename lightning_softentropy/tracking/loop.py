@@ -36,6 +36,7 @@ class Loop:
         data: A context, entered on every rank, that gives the loaders to read a probe from (or None) and their kind.
         prepare: Does to a loader's batch what the trainer would before a step.
         folders: Where the probe's file may be. It is written to the first.
+        keeps_state: Whether the tracker's state is kept there too, for a loop whose checkpoints may not hold it.
     """
 
     runtime: Runtime
@@ -45,3 +46,4 @@ class Loop:
     prepare: Callable[[Batch], Batch] = lambda batch: batch
     optimizers: Callable[[], Iterable[Any]] = list
     folders: list[str] = field(default_factory=list)
+    keeps_state: bool = False

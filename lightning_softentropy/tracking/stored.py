@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..capture.batches import Batch, for_user, to_bytes
+from .history import History
 
 FORMAT = 2  # of our state in checkpoints
 
@@ -41,6 +42,29 @@ def unpack(packed: Tensor) -> Any:
 def batches_of_format_1(state: dict[str, Any]) -> list[Batch]:
     """Return the probe that a tracker's state of format 1 holds. It kept every mapping and dataclass as a dict."""
     return [] if state.get("probe") is None else [Batch(for_user(content)) for content in unpack(state["probe"])]
+
+
+def _state_path(folder: str, prefix: str) -> str:
+    return f"{folder}/_softentropy-state-{prefix.replace('/', '_')}.pt"
+
+
+def save_state(state: dict[str, Any], folder: str, prefix: str) -> None:
+    """Write a tracker's state to a file of its own. A kill leaves the old file or the new one."""
+    filesystem, path = fsspec.core.url_to_fs(_state_path(folder, prefix))
+    filesystem.pipe_file(f"{path}.partial", to_bytes(state | {"format": FORMAT}))
+    filesystem.mv(f"{path}.partial", path)
+
+
+def load_state(folder: str, prefix: str, step: int) -> dict[str, Any] | None:
+    """Return what :func:`save_state` wrote, as it was at a step, if there is such a file."""
+    filesystem, path = fsspec.core.url_to_fs(_state_path(folder, prefix))
+    if not filesystem.exists(path):
+        return None
+    state = torch.load(io.BytesIO(filesystem.cat_file(path)), weights_only=True)
+    check_format(state, "StructureMonitor")
+    history = History.from_state(state["history"]).until(step)
+    findings = [finding for finding in state["findings"] if finding["step"] <= step]
+    return state | {"history": history.state_dict(), "findings": findings}
 
 
 def _probe_path(folder: str, fingerprint: str) -> str:

@@ -21,7 +21,7 @@ from .history import History
 from .jobs import Job
 from .loop import Loop
 from .sources import ProbeSource
-from .stored import batches_of_format_1, load_probe, save_probe
+from .stored import batches_of_format_1, load_probe, load_state, save_probe, save_state
 
 _log = logging.getLogger("lightning.pytorch.softentropy")
 _MOST_LOSSES = 200  # the latest, whose mean is shown
@@ -99,6 +99,8 @@ class Tracker:
         self._strict, self._measured, self._announced, self._losses = True, None, False, []
         self._diagnosis = Diagnosis(loop.optimizers)
         state, self._restored = self._restored, None
+        if state is None and loop.keeps_state and step and self.last_step != step:
+            state = self._state_in_folder(step)
         if (
             state is not None
             and state["history"]["steps"]
@@ -121,6 +123,13 @@ class Tracker:
             )
         elif was_stored and self.given is not None:
             self._tell("StructureMonitor continues on the run's earlier probe. Another prefix= starts new curves.")
+
+    def _state_in_folder(self, step: int) -> dict[str, Any] | None:
+        state = None
+        for folder in self.loop.folders[:1]:  # only rank 0 has any
+            with self._harmless("Loading the state", strict=False):
+                state = load_state(folder, self.prefix, step)
+        return self.loop.runtime.ranks.broadcast(state)
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._forget()
@@ -236,6 +245,10 @@ class Tracker:
             assert self.job is not None
             display.keep(self.history, self.job)
         has_new_problem = self._diagnose(step, is_last=False)
+        if self.loop.keeps_state and self.loop.folders:
+            self.save_probe(self.loop.folders[0])
+            with self._harmless("Saving the state", strict=False):
+                save_state(self.state_dict(), self.loop.folders[0], self.prefix)
         with self._harmless("Drawing", strict=False):
             display.draw(self.history, self.findings, force=has_new_problem)
 

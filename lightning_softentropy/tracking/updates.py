@@ -15,7 +15,7 @@ _REST = ""  # stands for all the other weights
 
 
 class Stuck(NamedTuple):
-    """Layers with trainable weights, none of which has changed while others have."""
+    """Layers with trainable weights, none of which has changed."""
 
     layers: list[str]
     since: int
@@ -27,6 +27,7 @@ class Updates:
 
     def __init__(self) -> None:
         self._last_change: dict[str, tuple[int, list[int]]] = {}
+        self._paused: set[str] = set()  # by a learning rate of 0
 
     def stuck(self, step: int, runtime: Runtime, layout: Layout, optimizers: Iterable[Any]) -> Stuck | None:
         """Return the layers that should be training and are not. Call it on every rank."""
@@ -36,20 +37,27 @@ class Updates:
         now = {name: [sums[id(p)] for p in own] for name, own in weights.items() if own}
         changed = {name for name in now if name not in self._last_change or self._last_change[name][1] != now[name]}
         changed = set().union(*runtime.ranks.gather(changed))  # each rank may hold other shards
-        self._last_change = {name: (step, now[name]) if name in changed else self._last_change[name] for name in now}
-        if _REST not in changed:  # nothing is training, as at a learning rate of 0
-            return None
-
         rates = {
             id(p): group["lr"] for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
         }
-        idle = [name for name in now if name not in changed]
+        # A rate that was 0 at the last measurement may have stayed so until now.
+        was_paused, self._paused = self._paused, {n for n in now if not any(rates.get(id(p), 1) for p in weights[n])}
+        fresh = changed | was_paused | self._paused
+        self._last_change = {name: (step, now[name]) if name in fresh else self._last_change[name] for name in now}
+
+        idle = [name for name in now if name not in changed and name != _REST]
+        long_idle = [name for name in idle if step - self._last_change[name][0] >= _FEWEST_STEPS]
+        holds_weights = bool(rates.keys() & sums.keys())  # some optimisers hold only copies of them
+        if _REST not in changed:  # nothing is training, which is no fault at a rate of 0 or while a scaler skips steps
+            is_of_another_model = any(rates.values()) and not holds_weights and runtime.wrapper is None
+            return self._stuck(long_idle, in_optimizer=False) if is_of_another_model else None
         missing = [name for name in idle if not any(id(p) in rates for p in weights[name])]
-        if missing and rates.keys() & sums.keys():  # some optimisers hold flattened copies, and none of the weights
-            return Stuck(missing, min(self._last_change[name][0] for name in missing), in_optimizer=False)
-        idle = [name for name in idle if any(rates.get(id(p), 1) for p in weights[name])]
-        idle = [name for name in idle if step - self._last_change[name][0] >= _FEWEST_STEPS]
-        return Stuck(idle, min(self._last_change[name][0] for name in idle), in_optimizer=True) if idle else None
+        if missing and holds_weights:
+            return self._stuck(missing, in_optimizer=False)
+        return self._stuck(long_idle, in_optimizer=True)
+
+    def _stuck(self, layers: list[str], in_optimizer: bool) -> Stuck | None:
+        return Stuck(layers, min(self._last_change[name][0] for name in layers), in_optimizer) if layers else None
 
 
 def _checksums(weights: list[nn.Parameter], device: torch.device) -> dict[int, int]:

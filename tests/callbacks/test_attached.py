@@ -137,7 +137,7 @@ def _killed(folder):
     loop("plain", model, monitor, regularizer, where="run", steps=range(9), accumulate=2, state=checkpoint_and_die)
 
 
-@pytest.mark.parametrize("order", ["load first", "attach first"])
+@pytest.mark.parametrize("order", ["load first", "attach first", "no state"])
 def test_a_killed_run_keeps_its_history_and_resumes(order, tmp_path):
     process = ranks._context.Process(target=_killed, args=(tmp_path,))
     process.start()
@@ -162,7 +162,10 @@ def test_a_killed_run_keeps_its_history_and_resumes(order, tmp_path):
         monitor.close()
     pd.testing.assert_frame_equal(resumed.history(), whole.history())
     pd.testing.assert_frame_equal(pd.read_csv("run/structure_history.csv"), whole.history())
-    assert pd.read_csv("run/structure_history.csv.1")["step"].max() == 6  # what was rolled back is kept
+    again = StructureMonitor(num_tokens=60, every_n_train_steps=2)
+    loop("plain", tiny(), again, where="run")
+    again.close()
+    pd.testing.assert_frame_equal(pd.read_csv("run/structure_history.csv.1"), whole.history())  # a new run loses none
 
 
 def test_it_agrees_with_the_callback():
@@ -176,6 +179,26 @@ def test_it_agrees_with_the_callback():
         optimizer.zero_grad()
     attached.close()
     pd.testing.assert_frame_equal(attached.history(), callback.history())
+
+
+def test_a_step_with_a_closure():
+    model, monitor = tiny(), StructureMonitor(num_tokens=60)
+    monitor.attach(model, optimizer := torch.optim.AdamW(model.parameters()))
+    for batch in BATCHES[:4]:
+        optimizer.step(lambda batch=batch: model(**batch).logits.mean().backward())
+    monitor.close()
+    assert monitor.history()["step"].unique().tolist() == [2, 4]
+
+
+def test_the_step_is_read_from_any_optimiser_that_counts():
+    model = tiny()
+    counting, silent = loop("plain", model), torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    model(**BATCHES[0]).logits.mean().backward()
+    silent.step()
+    assert own_loop.Steps([counting, silent], lambda: None, lambda: None).count == 6
+    own_loop.Steps(silent, lambda: None, lambda: None)
+    with pytest.warns(UserWarning, match="counts from 0"):
+        silent.step()
 
 
 def test_mistakes_are_named():

@@ -267,7 +267,9 @@ def test_version_1_results_open(run, undrawn):
     options = ["--labels", "token,bigram", "--subspace-dim", 0, "--data", "out/text.txt", "--out", "out"]
     outcome = run("analyze", "example/tiny", *options)
     assert outcome.code == 0 and "0.1.0's definition" in outcome.err
+    written = {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")}
     assert "Measure all the models into another --out" in run("analyze", "example/tiny", "example/new", *options).err
+    assert written == {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")}
     pd.testing.assert_frame_equal(summary(), expected)
 
 

@@ -122,6 +122,43 @@ def test_a_layer_that_does_not_learn(fault):
         assert finding.layer == 2 and {"detach": "detach()", "left out": "no optimiser"}[fault] in finding.message
 
 
+def test_a_layer_whose_rate_is_0_for_a_while_is_not_stuck():
+    class Delayed(Module):
+        def configure_optimizers(self):
+            late = list(self.model.transformer.h[0].parameters())
+            others = [p for p in self.parameters() if p not in set(late)]
+            optimizer = torch.optim.AdamW([{"params": late}, {"params": others}], 1e-3)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda step: float(step >= 16), lambda _: 1])
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    assert "not_learning" not in findings(Delayed(tiny(**STILL)), steps=40)
+
+
+def test_an_optimiser_of_another_model():
+    class Stale(Module):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(tiny().parameters())
+
+    assert "no optimiser" in findings(Stale(tiny(**STILL)))["not_learning"].message
+
+
+def test_text_that_repeats_its_tokens_is_not_copied():
+    data = DataLoader(language(length=3).repeat_interleave(6, 1), 32)
+    assert "copies_input" not in findings(Module(tiny(**STILL)), steps=100, data=data)
+
+
+def test_a_tagger_has_no_targets_to_shift():
+    class Tagger(Module):
+        def training_step(self, ids):
+            return nn.functional.cross_entropy(self.model(ids)[0].mT, ids % 2)
+
+        validation_step = training_step
+
+    model = zoo.NanoGPT()
+    model.lm_head = nn.Linear(model.lm_head.in_features, 2)
+    assert "copies_input" not in findings(Tagger(model, lr=1e-3), steps=100)
+
+
 @pytest.mark.parametrize("step", [0, 4])
 @pytest.mark.parametrize("kind", ["nan", "collapse"])
 def test_advice_fits_the_step(kind, step):
