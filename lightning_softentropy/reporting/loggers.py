@@ -13,6 +13,7 @@ from ..capture.internals import write_summary
 from ..capture.sharding import patched
 
 _HEADLINES = ("entropy", "variation", "regularity", "disentanglement", "share", "optimality")
+_DATA_CLASSES = {"scalars": "DATA_CLASS_SCALAR", "text": "DATA_CLASS_TENSOR", "images": "DATA_CLASS_BLOB_SEQUENCE"}
 Describe = Callable[[str], str]
 
 
@@ -104,4 +105,5 @@ class Sink:
     def _write(self, summary: Any, plugin: str, description: str, step: int) -> None:
         metadata = summary.value[0].metadata
         metadata.plugin_data.plugin_name, metadata.summary_description = plugin, description
+        metadata.data_class = _DATA_CLASSES[plugin]  # without one, TensorBoard's default loader drops the description
         write_summary(self.writer, summary, step)

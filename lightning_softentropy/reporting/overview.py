@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from ..analysis.plots import literal
 from ..functional.labels import input_ngrams
@@ -16,6 +17,7 @@ from ..tracking.history import History
 from .figures import COLORS, MILESTONE, PROBLEM, along_steps, mark, stack_shares
 
 _WIDTH, _PANEL, _LINE = 11.0, 3.0, 0.21  # inches
+_BANNER = 0.6  # large enough to be read in TensorBoard's thumbnail
 _LEGEND = {"frameon": True, "framealpha": 0.85, "edgecolor": "none", "fontsize": 9}
 
 
@@ -31,12 +33,15 @@ def overview(history: History, findings: Sequence[Finding]) -> Figure:
         panels["Context", "What the tokens before explain. Healthy: it leaves 0 and rises."] = _context
     panels["Entropy of each layer", "0 is one direction, 1 is all. Healthy: any early dip recovers."] = _entropy
 
-    lines = _headline(history, findings)
-    rows, top = math.ceil(len(panels) / 2), 0.25 + _LINE * len(lines)
+    lines = _messages(findings)
+    rows, top = math.ceil(len(panels) / 2), _BANNER + 0.2 + _LINE * len(lines)
     height = top + rows * _PANEL
     figure = Figure(figsize=(_WIDTH, height), dpi=100)
-    for number, (text, color, weight) in enumerate(lines):
-        figure.text(0.015, 1 - (0.28 + _LINE * number) / height, literal(text), color=color, weight=weight, size=10.5)
+    verdict, color = _verdict(history, findings)
+    figure.add_artist(Rectangle((0, 1 - _BANNER / height), 1, _BANNER / height, color=color, zorder=0))
+    figure.text(0.015, 1 - _BANNER / 2 / height, verdict, color="white", weight="bold", size=22, va="center")
+    for number, (text, color) in enumerate(lines):
+        figure.text(0.015, 1 - (_BANNER + 0.25 + _LINE * number) / height, literal(text), color=color, size=10.5)
     for index, ((title, caption), draw) in enumerate(panels.items()):
         row, column = divmod(index, 2)
         bottom = (rows - 1 - row) * _PANEL + 0.45  # placed by hand, as layout engines draw twice
@@ -51,17 +56,20 @@ def overview(history: History, findings: Sequence[Finding]) -> Figure:
     return figure
 
 
-def _headline(history: History, findings: Sequence[Finding]) -> list[tuple[str, str, str]]:
-    """Return the lines above the panels, each with its colour and weight."""
-    problems = [finding for finding in findings if finding.is_problem]
-    if problems:
-        lines = [(f"Problem: {', '.join(finding.kind for finding in problems)}", PROBLEM, "bold")]
-    else:
-        lines = [(f"No problem found up to step {history.steps[-1]:,}", MILESTONE, "bold")]
-    for finding in [*problems, *(finding for finding in findings if not finding.is_problem)]:
-        color = PROBLEM if finding.is_problem else "black"
-        lines += [(line, color, "normal") for line in textwrap.wrap(finding.message, 138, subsequent_indent="    ")]
-    return lines
+def _verdict(history: History, findings: Sequence[Finding]) -> tuple[str, str]:
+    """Return the banner's words and colour."""
+    if problems := [finding.kind for finding in findings if finding.is_problem]:
+        return f"Problem: {', '.join(problems)}", PROBLEM
+    return f"No problem found up to step {history.steps[-1]:,}", MILESTONE
+
+
+def _messages(findings: Sequence[Finding]) -> list[tuple[str, str]]:
+    """Return the lines below the banner, each with its colour. Problems come first."""
+    return [
+        (line, PROBLEM if finding.is_problem else "black")
+        for finding in sorted(findings, key=lambda finding: not finding.is_problem)
+        for line in textwrap.wrap(finding.message, 138, subsequent_indent="    ")
+    ]
 
 
 def _shares(axes: Axes, history: History) -> None:

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pandas as pd
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from lightning_softentropy import StructureMonitor
@@ -23,6 +26,9 @@ def test_two_monitors_and_several_loggers(tmp_path):
     described = EventAccumulator(board.log_dir).Reload()
     tags = [tag for tag in described.Tags()["tensors"] if tag.startswith(("structure", "top"))]
     assert len(tags) > 80 and all(described.SummaryMetadata(tag).summary_description for tag in tags)
+    (file,) = Path(board.log_dir).glob("events.*")
+    written = [value.metadata for event in LegacyEventFileLoader(str(file)).Load() for value in event.summary.value]
+    assert all(metadata.data_class for metadata in written if metadata.summary_description)  # the fast loader's need
 
     rows = pd.read_csv(f"{table.log_dir}/metrics.csv").dropna(subset="structure/entropy")
     assert rows["step"].tolist() == [0, 1, 2, 4]
