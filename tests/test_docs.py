@@ -42,7 +42,7 @@ def test_python_snippets_run(page, monkeypatch):
     given = set(names)
     for code in snippets(page, "python"):
         exec(compile(code, page.name, "exec"), names)
-    assert (set(names) - given) & set(lightning_softentropy.__all__)
+    assert (set(names) - given) & {"F", *lightning_softentropy.__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

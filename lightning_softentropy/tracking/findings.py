@@ -20,7 +20,7 @@ _ONE_DIRECTION = 0.001  # an entropy
 _STEPS_IN_ONE_DIRECTION = 50  # with no warm-up, a healthy run may be there for ten or twenty
 _NEARLY_ONE_DIRECTION = 0.01
 _NO_STRUCTURE = 0.05  # the share of all n-grams together
-_STEPS_TO_RECOVER = 200  # from a lesser fall
+_STEPS_TO_RECOVER = 300  # from a lesser fall
 _FEWEST_TO_COPY = 16  # steps
 _MOSTLY_TOKENS = 0.6  # a token share of the last layer at which it is worth asking what the head predicts
 
@@ -166,15 +166,15 @@ def _nan(history: History) -> Finding | None:
 def _collapse(history: History, is_last: bool) -> Finding | None:
     """A layer has collapsed if it stays in one direction, or has lost what it had for longer than a dip lasts."""
     entropy, steps = history.by_layer("entropy"), history.steps
+    has_ngrams = "share/residual" in history.keys
+    structure = 1 - history.by_layer("share/residual") if has_ngrams else torch.ones_like(entropy)
+    is_narrow = _has_fallen(entropy, _NEARLY_ONE_DIRECTION) & ~_is_rising(entropy) & ~_is_rising(structure)
+    is_empty = _has_fallen(structure, _NO_STRUCTURE) & ~_is_rising(structure)
     signs = [
         (entropy < _ONE_DIRECTION, 0 if is_last else _STEPS_IN_ONE_DIRECTION, "all point the same way"),
-        (_has_fallen(entropy, _NEARLY_ONE_DIRECTION), _STEPS_TO_RECOVER, "nearly all point the same way"),
+        (is_narrow, _STEPS_TO_RECOVER, "nearly all point the same way"),
+        (is_empty, _STEPS_TO_RECOVER, "no longer depend on the tokens at or just before their position"),
     ]
-    if "share/residual" in history.keys:
-        no_structure = _has_fallen(1 - history.by_layer("share/residual"), _NO_STRUCTURE)
-        signs.append(
-            (no_structure, _STEPS_TO_RECOVER, "no longer depend on the tokens at or just before their position")
-        )
     for is_low, patience, seen in signs:
         for slot in is_low[-1].nonzero()[:, 0].tolist():
             start = steps[-int(is_low[:, slot].flip(0).cumprod(0).sum())]
@@ -184,11 +184,14 @@ def _collapse(history: History, is_last: bool) -> Finding | None:
 
 
 def _has_fallen(values: torch.Tensor, limit: float) -> torch.Tensor:
-    """Mark values below a limit, in layers that were once well above it and are not on their way back."""
-    has_fallen = (values < limit) & (values.nan_to_num().cummax(0).values > 4 * limit)
+    """Mark values below a limit, in layers that were once well above it."""
+    return (values < limit) & (values.nan_to_num().cummax(0).values > 4 * limit)
+
+
+def _is_rising(values: torch.Tensor) -> torch.Tensor:
+    """Mark the layers whose value has grown at both of the last two measurements."""
     latest = values[-3:]
-    is_recovering = (latest[1:] > 1.1 * latest[:-1]).all(0) & (latest[0] > 0)
-    return has_fallen & ~is_recovering
+    return (latest[1:] > 1.05 * latest[:-1]).all(0) & (latest[0] > 0)
 
 
 def _collapsed(history: History, slot: int, start: int, seen: str) -> Finding:

@@ -37,9 +37,8 @@ class Updates:
         now = {name: [sums[id(p)] for p in own] for name, own in weights.items() if own}
         changed = {name for name in now if name not in self._last_change or self._last_change[name][1] != now[name]}
         changed = set().union(*runtime.ranks.gather(changed))  # each rank may hold other shards
-        rates = {
-            id(p): group["lr"] for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
-        }
+        held = [(p, group["lr"]) for one in optimizers for group in one.param_groups for p in group["params"]]
+        rates = {id(p): rate for p, rate in held}
         # A rate that was 0 at the last measurement may have stayed so until now.
         was_paused, self._paused = self._paused, {n for n in now if not any(rates.get(id(p), 1) for p in weights[n])}
         fresh = changed | was_paused | self._paused
@@ -47,9 +46,9 @@ class Updates:
 
         idle = [name for name in now if name not in changed and name != _REST]
         long_idle = [name for name in idle if step - self._last_change[name][0] >= _FEWEST_STEPS]
-        holds_weights = bool(rates.keys() & sums.keys())  # some optimisers hold only copies of them
+        holds_weights = bool(rates.keys() & sums.keys())  # some optimisers hold only flattened copies of them
         if _REST not in changed:  # nothing is training, which is no fault at a rate of 0 or while a scaler skips steps
-            is_of_another_model = any(rates.values()) and not holds_weights and runtime.wrapper is None
+            is_of_another_model = not holds_weights and any(rate and p.ndim > 1 for p, rate in held)
             return self._stuck(long_idle, in_optimizer=False) if is_of_another_model else None
         missing = [name for name in idle if not any(id(p) in rates for p in weights[name])]
         if missing and holds_weights:

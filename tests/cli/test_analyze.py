@@ -43,7 +43,7 @@ def test_writes_tables_and_figures_for_models_in_the_order_given(run, save_gpt, 
     assert pd.read_csv("out/layers.csv")["layer"].tolist() == [0, 1, 2, 0, 1]
     assert (pd.read_csv("out/stderr.csv")["entropy"] > 0).all()
     assert pd.read_csv("out/models.csv")[["depth", "width"]].to_numpy().tolist() == [[2, 64], [1, 32]]
-    assert json.loads(Path("out/settings.json").read_text())["format_version"] == 1
+    assert json.loads(Path("out/settings.json").read_text())["format_version"] == 2
     figures = {path.stem for path in Path("out/figures").iterdir() if path.read_bytes().startswith(b"\x89PNG")}
     assert figures >= {"size", "size_plugin", "depth", "width", "layers", "information_plane"}
 

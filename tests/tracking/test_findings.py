@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_softentropy import StructureMonitor
+from lightning_softentropy.tracking.findings import _collapse
+from lightning_softentropy.tracking.history import History
 from lightning_softentropy.tracking.milestones import context_onset, token_peak
 from tests import zoo
 from tests.callbacks.test_surviving import STILL, At
@@ -177,6 +179,13 @@ def test_a_collapse_that_passes_is_no_problem():
         return lambda _, module: module.model.transformer.ln_f.bias.data.fill_(value)
 
     assert "collapse" not in findings(Module(lr=0), At(3, set_bias(1e4)), At(17, set_bias(0)), steps=40)
+
+
+@pytest.mark.parametrize(("growth", "is_collapse"), [(0.0, True), (0.1, False)])
+def test_a_narrow_layer_has_not_collapsed_while_it_gains_structure(growth, is_collapse):
+    values = torch.tensor([[0.9, 0.6]] + [[0.005, 0.6 - growth * index] for index in range(5)])[:, None]
+    history = History(["0"], ["entropy", "share/residual"], list(range(0, 600, 100)), values)
+    assert (_collapse(history, is_last=True) is not None) == is_collapse
 
 
 def test_findings_survive_a_resume_and_warn_no_more():
