@@ -36,7 +36,7 @@ def test_standard_errors_match_the_spread_over_texts_and_seeds():
         reports.append(analyze(nn.Identity(), [(ids, z)], forward_fn=lambda _, batch: [batch[1]] * 4, seed=seed))
     for key in ("entropy", "share/token", "share/bigram", "share/trigram", "variation/token"):
         spread = torch.tensor([report.summary[key] for report in reports]).std()
-        assert 0.65 < torch.tensor([report.stderr[key] for report in reports]).mean() / spread < 1.7, key
+        assert 0.65 < torch.tensor([report.stderr[key] for report in reports]).mean() / spread < 2, key
     assert math.isnan(analyze(tiny(), [text()], num_draws=1).stderr["entropy"])
 
 

@@ -72,7 +72,7 @@ def test_an_interrupted_study_is_picked_up(measure, save_gpt, monkeypatch):
         return analyze(*args, **kwargs)
 
     monkeypatch.setattr(study, "analyze", interrupt_the_second)
-    assert measure("a", "b").code != 0
+    assert measure("a", "b", "--scale", 100).code != 0
     first = summary()
     assert list(first.index) == ["a"]
 
@@ -80,7 +80,7 @@ def test_an_interrupted_study_is_picked_up(measure, save_gpt, monkeypatch):
     assert len(calls) == 3
     assert list(summary().index) == ["b", "a"]
     pd.testing.assert_series_equal(summary().loc["a"], first.loc["a"])
-    assert "1 earlier result" in measure("a").err
+    assert "1 earlier result" in measure("a", "--scale", 100).err
 
 
 def test_other_settings_or_text_neither_reuse_nor_overwrite(measure, save_gpt, text):
