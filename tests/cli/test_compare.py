@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 from lightning_softentropy import StructureMonitor
+from lightning_softentropy.cli.io.recipes import read_recipe
 from lightning_softentropy.reporting.comparison import differences, significant
 from lightning_softentropy.reporting.dashboard import Dashboard
 from tests import zoo
@@ -65,6 +66,15 @@ def test_one_run_a_side_and_other_options_are_named(run, recipes, undrawn):
     assert (
         "differ in the probe" in outcome.err and "num_points: 50 in 'slow/seed0' against 20 in 'other'" in outcome.err
     )
+
+
+def test_a_history_saved_from_a_spreadsheet_reads_the_same(recipes):
+    file = next(Path().rglob("structure_history.csv"))
+    expected = read_recipe(file.parent, "structure")
+    table = pd.read_csv(file, float_precision="round_trip").astype(float).rename(columns={"layer": "Layer"})
+    file.write_text("My run\n" + table.to_csv(sep=";", index=False) + ";;\n")
+    for name, found in read_recipe(file.parent, "structure").items():
+        pd.testing.assert_frame_equal(found.table, expected[name].table)
 
 
 def test_event_files_alone_give_the_means(run, recipes, undrawn):

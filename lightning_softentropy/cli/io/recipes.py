@@ -14,7 +14,9 @@ from ...reporting.history_file import JOB_SUFFIX, SUFFIX
 from ...tracking.jobs import Job
 from ..console import UserError, first_line, quoted
 from .events import read_runs
+from .tables import read_rows
 
+_INDEX = ["step", "layer"]
 _OPTIONS = (
     "labels context num_tokens submodule decoder layers num_points scale subspace_dim seed points num_draws min_count"
 )
@@ -58,8 +60,17 @@ def _read(path: Path, read: Any) -> Any:
 
 
 def _history(path: Path) -> pd.DataFrame:
-    table = pd.read_csv(path, dtype={"step": int, "layer": str}).dropna(how="all").set_index(["step", "layer"])
-    table = table.astype(float)
+    header, _, rows = read_rows(path, ["step"], "the header step")
+    table = pd.DataFrame(
+        [cells for _, cells in rows], columns=[name.lower() if name.lower() in _INDEX else name for name in header]
+    )
+    table = table.drop(columns="", errors="ignore").replace("", "nan")
+    table["step"] = pd.to_numeric(table["step"]).astype(int)
+    if table["layer"].str.fullmatch(r"\d+\.0").all():  # as a spreadsheet may write whole numbers
+        table["layer"] = table["layer"].str.removesuffix(".0")
+    table = table.set_index(_INDEX).astype(float)
+    if table.empty or "entropy" not in table:
+        raise ValueError("it has no values of entropy.")
     if "definition" in table:
         table = table[table.pop("definition") == DEFINITION]
     layers = table.index.get_level_values("layer")
