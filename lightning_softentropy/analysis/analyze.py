@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from ..capture.batches import Batch, cpu_copy, fields, input_key, is_integer, map_tensors
+from ..capture.batches import Batch, cpu_copy, fields, is_integer, main_input, map_tensors
 from ..capture.calls import named_padding_token
 from ..capture.internals import fabric_parts
 from ..capture.models import Model, find_model
@@ -51,8 +51,6 @@ def analyze(
     settings = Settings(labels=labels, layers=layers, forward_fn=forward_fn, **options)
     if num_tokens is not None and num_tokens < 1:
         raise ValueError(f"num_tokens must be positive or None, got {num_tokens}.")
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, got {type(model).__name__}.")
     runtime = runtime_of(model, fabric)
     found = find_model(runtime.root, settings.submodule, settings.decoder)
 
@@ -73,6 +71,8 @@ def analyze(
 
 def runtime_of(model: nn.Module, fabric: Any = None) -> Runtime:
     """Describe a model that no trainer holds. It may have been set up by Fabric."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module, got {type(model).__name__}.")
     outer = None
     precision = nullcontext if fabric is None else fabric.strategy.precision.forward_context
     if parts := fabric_parts(model):
@@ -90,7 +90,7 @@ def runtime_of(model: nn.Module, fabric: Any = None) -> Runtime:
 def _padded_on_the_right(content: Any, model: Model, settings: Settings) -> Any:
     """Move a transformers batch's padding to the right, where every model numbers its positions as if unpadded."""
     parts = fields(content)
-    ids: Any = parts.get(input_key(parts))  # type: ignore[arg-type]
+    ids = main_input(content)
     if model.pretrained is None or not is_integer(ids) or ids.ndim != 2 or set(DOCUMENT_ARGUMENTS) & set(parts):
         return content
     mask, pad = parts.get("attention_mask"), named_padding_token(model, settings.pad_token_id)

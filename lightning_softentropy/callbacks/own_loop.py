@@ -26,8 +26,6 @@ _roll_calls: Counter[str] = Counter()
 
 def loop_runtime(model: nn.Module) -> Runtime:
     """Describe a model in whatever has wrapped it, among all the processes that there are."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"The model must be a torch.nn.Module, got {type(model).__name__}.")
     runtime = runtime_of(model)
     if dist.is_available() and dist.is_initialized():
         meshes = [weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh")]

@@ -149,6 +149,12 @@ def input_key(parts: Mapping[Key, Any], preferred: str | None = None) -> Key | N
     return others[0] if len(others) == 1 else None
 
 
+def main_input(batch: Any) -> Any:
+    """Return the field that :func:`input_key` names, or None."""
+    parts = fields(batch)
+    return parts.get(input_key(parts))  # type: ignore[arg-type]
+
+
 def is_integer(value: Any) -> bool:
     """Whether a value is a tensor that can hold token ids."""
     return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool

@@ -1,16 +1,16 @@
 """Call a model on a batch where there is no step to observe."""
 
-import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .batches import Key, describe, fields, for_user, input_key, is_integer
-from .models import Model, unwrapped
+from .hooks import forward_parameters
+from .models import Model, largest_table
 from .padding import has_fixed_meaning, is_padding, mask_arguments, padding_runs, padding_token
 from .runtime import Step
 
@@ -29,7 +29,7 @@ def steps_without_trainer(
     if forward_fn is not None:
         return [Step("forward_fn", lambda content, *_: forward_fn(model.root, for_user(content)), model.module, True)]
     name = "calling it with the batch's fields"
-    if model.pretrained is not None or not any(map(has_fixed_meaning, _parameters(model.module))):
+    if model.pretrained is not None or not any(map(has_fixed_meaning, forward_parameters(model.module))):
         return [Step(name, Call(model, pad_token_id, label_keys, False), model.module)]
     return [  # the mask that is made for it depends on which axis is time
         Step(f"{name}, {order}", Call(model, pad_token_id, label_keys, turned), model.module, time_first=turned)
@@ -48,7 +48,7 @@ class Call:
 
     def __call__(self, content: Any, *_: Any) -> Any:
         parts = fields(content)
-        if self.model.pretrained is None and list(_parameters(self.model.module))[:1] == ["batch"]:
+        if self.model.pretrained is None and list(forward_parameters(self.model.module))[:1] == ["batch"]:
             return self.model.module(content)
         key = input_key(parts, getattr(self.model.pretrained, "main_input_name", None))
         if key is None:
@@ -63,12 +63,12 @@ class Call:
     def _for_transformers(self, parts: dict[Key, Any], key: Key) -> dict[str, Any]:
         model = self.model
         assert model.backbone is not None
-        taken = {*_parameters(model.pretrained), *_parameters(model.backbone)}
+        taken = {*forward_parameters(model.pretrained), *forward_parameters(model.backbone)}
         places: dict[Key, str] = {name: _OTHER_NAMES.get(name, name) for name in parts if isinstance(name, str)}
         places = {n: p for n, p in places.items() if (p in taken or _PACKING.fullmatch(p)) and "label" not in p}
         text = self._text(parts, key)
         # A tuple in the model's own order, as BERT's (ids, mask, segments), shows itself by its mask.
-        order = list(_parameters(model.pretrained))[1:3]
+        order = list(forward_parameters(model.pretrained))[1:3]
         is_in_order = order == ["attention_mask", "token_type_ids"] and _is_mask(parts.get(1), parts[key], text)
         if is_in_order and _is_binary(parts.get(2)) and parts[2].shape == parts[key].shape:
             places[2] = "token_type_ids"
@@ -91,7 +91,7 @@ class Call:
         return given
 
     def _for_plain_model(self, parts: dict[Key, Any], key: Key) -> dict[str, Any]:
-        parameters = list(_parameters(self.model.module).values())[1:]
+        parameters = list(forward_parameters(self.model.module).values())[1:]
         by_place = {_OTHER_NAMES.get(str(name), name): name for name in parts} | {name: name for name in parts}
         places: dict[Key, str] = {}
         for index, parameter in enumerate(parameters, start=1):
@@ -147,8 +147,7 @@ class Call:
 
 def named_padding_token(model: Model, pad_token_id: int | None) -> int | None:
     """Return the padding token, before the model has been seen to run."""
-    tables = [module for module in model.module.modules() if isinstance(module, nn.Embedding)]
-    largest = max(tables, key=lambda table: table.num_embeddings, default=None)
+    largest = largest_table(model.module)
     return padding_token(model.config, getattr(largest, "padding_idx", None), pad_token_id)
 
 
@@ -165,11 +164,6 @@ def _says_nothing_new(value: Tensor, ids: Tensor, text: Tensor | None) -> bool:
 def _is_mask(value: Any, ids: Tensor, text: Tensor | None) -> bool:
     wanted = torch.ones_like(ids, dtype=torch.bool) if text is None else text
     return _is_binary(value) and torch.equal(value.bool(), wanted)
-
-
-def _parameters(module: Any) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(unwrapped(module).forward).parameters
-    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _is_binary(value: Any) -> bool:

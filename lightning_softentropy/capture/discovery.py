@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import Batch, describe, fields, input_key, is_integer, tensors
+from .batches import Batch, describe, is_integer, main_input, tensors
 from .hooks import Arguments, Hooks, Path, parameter_names, pick
 from .layout import Layer, Layers, Layout, Site, Told, places, requested
 from .lineage import Seen
 from .listener import Pass
+from .lookups import first_state, token_lookup
 from .models import Model, unwrapped
 from .padding import DOCUMENT_ARGUMENTS, has_fixed_meaning, mask_arguments, per_position, possible_masks
 from .runtime import Runtime, Step, out_of_memory
@@ -20,7 +21,6 @@ from .tracing import Lookup, Trace
 from .windows import find_window
 
 _log = logging.getLogger("lightning.pytorch.softentropy")
-_FEW_ROWS = 8  # a table no larger holds segments or classes, if the model has another
 
 
 class ModelNotRun(ValueError):
@@ -81,9 +81,9 @@ def _try_step(
             failures[step.name] = error
             continue
         runtime.has_collectives = snapshot.watcher.saw_collective
-        lookup = _token_lookup(trace, sample)
+        lookup = token_lookup(trace, sample)
         too_few = sample is not batch and model.pretrained is None and lookup and min(lookup.ids.shape) < 2
-        if _first_state(trace) is not None and not too_few:
+        if first_state(trace) is not None and not too_few:
             return _Discovery(runtime, trace, sample, number, lookup)
     return None
 
@@ -103,51 +103,6 @@ def _samples(batch: Batch, model: Model) -> list[Batch]:
     rows = 1 if model.pretrained is not None else 3
     size = next((len(tensor) for tensor in tensors(batch.content) if tensor.ndim >= 2), 0)
     return [batch.rows(slice(0, rows), size, 0), batch] if size > rows else [batch]
-
-
-def _first_state(trace: Trace) -> Seen | None:
-    entries = [entry.seen for entry in trace.entries]
-    named = [seen for calls in trace.named.values() for seen in calls]
-    return next(iter(trace.returned or entries or named), trace.last)
-
-
-def _token_lookup(trace: Trace, batch: Batch) -> Lookup | None:
-    """Of the lookups that the first state comes from, return that of the tokens, and not of positions or segments."""
-    state = _first_state(trace)
-    if state is None:
-        return None
-    count = state.shape[:-1].numel()
-    parts = fields(batch.content)
-    main = parts.get(input_key(parts))  # type: ignore[arg-type]
-    ranked = []
-    for index in sorted(state.lookups):
-        lookup = trace.lookups[index]
-        ids = torch.atleast_2d(lookup.ids)
-        if ids.ndim != 2 or (lookup.ids.ndim == 1 and ids.numel() != count):
-            continue
-        window, counts = find_window(batch.content, ids, False), _counts_upwards(ids)
-        is_main = window is not None and window.source(batch.content) is main
-        if window is not None or not counts:
-            ranked.append(
-                (
-                    (ids.numel() == count, is_main, not counts, lookup.rows > _FEW_ROWS, bool(window), lookup.rows),
-                    lookup,
-                )
-            )
-    declared = [lookup for _, lookup in ranked if lookup.site.owner in _input_embeddings(trace.model)]
-    return declared[0] if declared else max(ranked, key=lambda pair: pair[0], default=(0, None))[1]
-
-
-def _input_embeddings(model: Model) -> list[nn.Module]:
-    try:
-        return list(model.pretrained.get_input_embeddings().modules())
-    except (AttributeError, NotImplementedError):
-        return []
-
-
-def _counts_upwards(ids: Tensor) -> bool:
-    steps = [ids.diff(dim=axis) for axis in range(ids.ndim)]
-    return any(2 * (step == 1).sum() > step.count_nonzero() > 1 for step in steps)
 
 
 class _Discovery:
@@ -240,8 +195,7 @@ class _Discovery:
 
     def _tokens_of_batch(self, layout: Layout, state: Seen) -> Tensor | None:
         """With no embedding to watch, the batch's ids are the tokens if they have the shape of the states."""
-        parts = fields(self.batch.content)
-        ids = parts.get(input_key(parts))  # type: ignore[arg-type]
+        ids = main_input(self.batch.content)
         if ids is None or not is_integer(ids) or ids.ndim != 2:
             return None
         one_short = state.shape[:2] == (len(ids), ids.shape[1] - 1) and self.trace.step.returns_states
@@ -251,7 +205,7 @@ class _Discovery:
     def _told(self, shape: torch.Size | None, time_first: bool) -> tuple[list[Told], int]:
         """Return the modules that are told of padding or documents, and how many run before the second block."""
         trace, model = self.trace, self.model
-        first = _first_state(trace)
+        first = first_state(trace)
         if trace.entries and first is not None and first.lookups and not first.lookups & trace.entries[0].seen.lookups:
             return [], 0  # the states that forward_fn returns are those of another sequence than the blocks'
         if model.backbone is not None and model.backbone in trace.path:

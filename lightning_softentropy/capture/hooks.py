@@ -39,10 +39,15 @@ def pick(value: Any, path: Path) -> Any:
     return value
 
 
+def forward_parameters(module: Any) -> dict[str, inspect.Parameter]:
+    """Return the named parameters of a module's forward, as its author wrote them."""
+    parameters = inspect.signature(unwrapped(module).forward).parameters
+    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
 def parameter_names(module: nn.Module) -> list[str]:
-    """Return the names of a module's parameters, as its author wrote them."""
-    parameters = inspect.signature(unwrapped(module).forward).parameters.values()
-    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    """Return the names of those parameters."""
+    return list(forward_parameters(module))
 
 
 def looked_up(func: Any, args: Any) -> int | None:

@@ -77,10 +77,15 @@ def callable_parts(block: nn.Module) -> list[nn.Module]:
     return [part for child in block.children() for part in callable_parts(child)]
 
 
+def largest_table(root: nn.Module) -> nn.Embedding | None:
+    """Return the embedding that has the most rows."""
+    tables = [module for module in root.modules() if isinstance(module, nn.Embedding)]
+    return max(tables, key=lambda table: table.num_embeddings, default=None)
+
+
 def vocabulary_projections(root: nn.Module) -> list[nn.Module]:
     """Return the linear layers that give a score for each row of one of the embeddings."""
-    tables = [module for module in root.modules() if isinstance(module, nn.Embedding)]
-    largest = max(tables, key=lambda table: table.num_embeddings, default=None)
+    largest = largest_table(root)
     if largest is None or largest.num_embeddings == largest.embedding_dim:
         return []
     return [m for m in root.modules() if isinstance(m, nn.Linear) and m.out_features == largest.num_embeddings]

@@ -139,8 +139,7 @@ def _text_side(name: str, mask: Tensor, ids: Tensor | None) -> Tensor:
     if ids is not None:
         other_way = other_way | (_one_token(ids, text) & ~_one_token(ids, ~text))
     padding = text == other_way
-    at_ends = (padding == (_leading(padding) | _trailing(padding))).all()
-    return ~(padding & (at_ends | has_fixed_meaning(name)))
+    return ~(padding & (_only_at_ends(padding) | has_fixed_meaning(name)))
 
 
 def _proven_padding(value: Tensor, ids: Tensor) -> Tensor:
@@ -153,7 +152,7 @@ def _proven_padding(value: Tensor, ids: Tensor) -> Tensor:
     )
     padding = torch.zeros_like(ids, dtype=torch.bool)
     for side in () if mask is None else (mask == 0, mask != 0):
-        is_proven = _one_token(ids, side) & (side == (_leading(side) | _trailing(side))).all() & ~side.all()
+        is_proven = _one_token(ids, side) & _only_at_ends(side) & ~side.all()
         padding = padding | (side & is_proven)
     return padding
 
@@ -216,11 +215,15 @@ def is_padding(ids: Tensor, marked: Tensor) -> bool:
     """Whether some positions are padding beyond doubt: one token, at the ends of rows that have text."""
     if not marked.any() or marked.all(1).any():
         return False
-    return bool(_one_token(ids, marked)) and torch.equal(marked, _leading(marked) | _trailing(marked))
+    return bool(_one_token(ids, marked) & _only_at_ends(marked))
 
 
 def _one_token(ids: Tensor, where: Tensor) -> Tensor:
     return ((ids == (ids * where).max()) | ~where).all()
+
+
+def _only_at_ends(flags: Tensor) -> Tensor:
+    return (flags == (_leading(flags) | _trailing(flags))).all()
 
 
 def _leading(flags: Tensor) -> Tensor:

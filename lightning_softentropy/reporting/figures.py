@@ -29,7 +29,7 @@ def pixels(figure: Figure) -> np.ndarray:
     return np.array(canvas.buffer_rgba())[..., :3]
 
 
-def _shares(names: list[str], values: Callable[[str], Tensor]) -> dict[str, np.ndarray]:
+def ngram_shares(names: list[str], values: Callable[[str], Tensor]) -> dict[str, np.ndarray]:
     """Return what each input n-gram set adds to the disentanglement of the one before."""
     totals = [values(f"disentanglement/{name}").numpy() for name in input_ngrams(names)]
     return dict(zip(input_ngrams(names), np.diff(totals, axis=0, prepend=0), strict=True))
@@ -69,7 +69,7 @@ def heat_maps(history: History, findings: Sequence[Finding] = ()) -> Figure:
     """Draw layer against step: the entropy, each n-gram's share, and each other set's disentanglement."""
     names = history.label_sets
     panels = {"entropy": history.by_layer("entropy").numpy()}
-    panels |= {f"share: {name}": values for name, values in _shares(names, history.by_layer).items()}
+    panels |= {f"share: {name}": values for name, values in ngram_shares(names, history.by_layer).items()}
     for name in names:
         if not input_ngrams([name.removeprefix("next_")]):
             panels[f"disentanglement: {name}"] = history.by_layer(f"disentanglement/{name}").numpy()
@@ -106,7 +106,7 @@ def _mark_cells(axes: Axes, history: History, findings: Sequence[Finding]) -> No
 
 def stack_shares(axes: Axes, history: History) -> None:
     """Draw the shares of the n-gram sets and the residual, stacked over the run."""
-    shares = {name: values.clip(min=0) for name, values in _shares(history.label_sets, history.curve).items()}
+    shares = {name: values.clip(min=0) for name, values in ngram_shares(history.label_sets, history.curve).items()}
     shares["residual"] = (1 - sum(shares.values(), np.zeros(1))).clip(min=0)
     steps = history.steps if len(history.steps) > 1 else [history.steps[0], history.steps[0] + 1]
     colors = [COLORS.get(name, _MORE_COLORS[index % 3]) for index, name in enumerate(shares)]

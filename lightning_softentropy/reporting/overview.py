@@ -14,7 +14,7 @@ from ..analysis.plots import literal
 from ..functional.labels import input_ngrams
 from ..tracking.findings import Finding
 from ..tracking.history import History
-from .figures import COLORS, MILESTONE, PROBLEM, along_steps, mark, stack_shares
+from .figures import COLORS, MILESTONE, PROBLEM, along_steps, mark, ngram_shares, stack_shares
 
 _WIDTH, _PANEL, _LINE = 11.0, 3.0, 0.21  # inches
 _BANNER = 0.6  # large enough to be read in TensorBoard's thumbnail
@@ -84,9 +84,8 @@ def _loss(axes: Axes, history: History) -> None:
 
 
 def _context(axes: Axes, history: History) -> None:
-    names = input_ngrams(history.label_sets)
-    totals = [history.curve(f"disentanglement/{name}").numpy() for name in names]
-    for name, share in zip(names[1:], np.diff(totals, axis=0), strict=True):
+    shares = ngram_shares(history.label_sets, history.curve)
+    for name, share in list(shares.items())[1:]:
         key = f"share/{name}"
         margin = 2 * history.error(key).numpy() if key in history.keys else 0
         (line,) = axes.plot(history.steps, share, ".-", color=COLORS.get(name), label=f"{name} share")
