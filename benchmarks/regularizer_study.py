@@ -1,29 +1,31 @@
-"""What the entropy regulariser does to the example GPT and BERT, beside KoLeo and VICReg.
+"""What the regulariser does to the example GPT and BERT, beside KoLeo, VICReg and SIGReg.
 
-    python benchmarks/regularizer_study.py run wikitext.txt   # appends one row a run, and skips the runs it has
-    python benchmarks/regularizer_study.py cost               # each term's time per step
-    python benchmarks/regularizer_study.py report             # the tables and the picture of docs/regularizer-study.md
+    python benchmarks/regularizer_study.py tune wikitext.txt en_ewt-ud-dev.conllu  # three weights of each term
+    python benchmarks/regularizer_study.py run wikitext.txt en_ewt-ud-dev.conllu   # the best of them, on other seeds
+    python benchmarks/regularizer_study.py cost                                    # each term's time per step
+    python benchmarks/regularizer_study.py report                                  # the tables and the picture
 
-Every term is added by hand on the last hidden state, in one training loop, so that they differ in nothing else.
+Each run appends a row to the results, and runs that are there already are skipped. Every term is added by hand on the
+last hidden state, in one training loop, so that they differ in nothing else.
 """
 
 import argparse
 import csv
 import statistics
 import sys
-import time
-from collections.abc import Callable
+from functools import partial
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-import matplotlib.pyplot as plt
+import conllu
 import pandas as pd
 import torch
-from torch import Tensor
-
-from lightning_softentropy import SoftEntropyLoss
-from lightning_softentropy import functional as F
+from regularizer_report import draw, print_tables
+from regularizer_terms import TERMS
+from sklearn.linear_model import RidgeClassifier
+from sklearn.preprocessing import scale
+from timing import duration, in_turn, table
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "examples"))
@@ -31,79 +33,49 @@ sys.path.insert(0, str(ROOT / "examples"))
 import bert  # noqa: E402
 import gpt  # noqa: E402
 
-PROBE_POSITIONS = 8192
-
-
-def koleo(z: Tensor) -> Tensor:
-    """Minus the mean log distance from each unit vector to its nearest neighbour, as in DINOv2."""
-    z = torch.nn.functional.normalize(z.flatten(0, -2), dim=-1)
-    with torch.no_grad():
-        nearest = (z @ z.T).fill_diagonal_(-1).argmax(dim=1)
-    return -(torch.nn.functional.pairwise_distance(z, z[nearest], eps=1e-8) + 1e-8).log().mean()
-
-
-def vicreg(z: Tensor) -> Tensor:
-    """VICReg's variance and covariance terms, in its own ratio of 25 to 1."""
-    covariance = z.flatten(0, -2).T.cov()
-    variance = covariance.diagonal()
-    off_diagonal = covariance.square().sum() - variance.square().sum()
-    return (1 - (variance + 1e-4).sqrt()).relu().mean() + off_diagonal / len(variance) / 25
-
-
-TERMS: dict[str, Callable[[int], Callable[[Tensor], Tensor] | None]] = {
-    "none": lambda seed: None,
-    "entropy": lambda seed: SoftEntropyLoss(seed=seed),
-    "entropy, fixed points": lambda seed: SoftEntropyLoss(resample=False, seed=seed),
-    "entropy, calibrated": lambda seed: SoftEntropyLoss(scale="calibrated", seed=seed),
-    "entropy, 500 points": lambda seed: SoftEntropyLoss(num_points=500, seed=seed),
-    "entropy, target 0.6": lambda seed: SoftEntropyLoss(target=0.6, seed=seed),
-    "KoLeo": lambda seed: koleo,
-    "VICReg": lambda seed: vicreg,
-}
+PROBE_POSITIONS, TAGGED_WORDS = 8192, 8000
+TUNING_SEED = 100
+OURS, DEFAULT_WEIGHT = "soft entropy", 0.1
+RIVALS = ("KoLeo", "VICReg", "SIGReg")
+GRID = {OURS: (0.03, 0.1, 0.3), "KoLeo": (0.03, 0.1, 0.3), "VICReg": (0.3, 1, 3), "SIGReg": (0.3, 1, 3)}
+RESCUE_GRID = {OURS: (0.3, 1, 3), "KoLeo": (0.1, 0.5, 2), "VICReg": (0.3, 1, 3), "SIGReg": (1, 3, 10)}
+WIDE = "--width 512 --heads 8 --layers 2"
 
 
 class Setting(NamedTuple):
     example: object
     flags: str
-    arms: dict[str, tuple[float, ...]]  # the weights of each term
-    stock_weights: bool = False  # transformers' own initialisation, in place of the example's
-    seeds: int = 3
+    tuned_on: str | None  # the setting whose best weights the other terms get; None leaves them out
+    more_arms: tuple[tuple[str, float], ...] = ()
 
 
-ARMS = {
-    "none": (0,),
-    "entropy": (-1, -0.1, 0.1, 0.3, 1),
-    "entropy, fixed points": (1,),
-    "entropy, calibrated": (1,),
-    "entropy, 500 points": (0.3, 1),
-    "entropy, target 0.6": (10,),
-    "KoLeo": (0.1, 0.5),
-    "VICReg": (0.1, 1),
-}
-RESCUES = {"none": (0,), "entropy": (1, 10), "entropy, calibrated": (1,), "KoLeo": (0.1,), "VICReg": (1,)}
 SETTINGS = {
-    "GPT": Setting(gpt, "--steps 500 --batch-size 8", ARMS),
-    "BERT": Setting(bert, "--steps 500 --batch-size 32", ARMS),
-    "BERT at 4x the rate": Setting(bert, "--steps 500 --batch-size 32 --lr 4e-3", RESCUES),
-    "stock BERT at 3x the rate": Setting(
-        bert,
-        "--steps 300 --batch-size 8 --block-size 64 --mask-rate 0.15 --lr 3e-3",
-        {"none": (0,), "entropy": (1,)},
-        stock_weights=True,
+    "GPT 128, short": Setting(
+        gpt, "--steps 500 --batch-size 8", "GPT 128, short", (("plain soft entropy", 0.1), (OURS, -0.01))
     ),
-    "GPT at full length": Setting(
-        gpt, "", {"none": (0,), "entropy, 500 points": (1,), "entropy": (0.1, 1), "KoLeo": (0.1,)}, seeds=1
-    ),
+    "BERT 128, short": Setting(bert, "--steps 500 --batch-size 32", "GPT 128, short"),
+    "GPT 512, short": Setting(gpt, f"{WIDE} --steps 400 --batch-size 8 --lr 1e-3", "GPT 512, short"),
+    "BERT 512, short": Setting(bert, f"{WIDE} --steps 400 --batch-size 32 --lr 5e-4", "GPT 512, short"),
+    "GPT 128, full": Setting(gpt, "", "GPT 128, short"),
+    "BERT 128, full": Setting(bert, "", None),
+    "GPT 512, full": Setting(gpt, f"{WIDE} --steps 2000 --batch-size 8 --lr 1e-3", None),
+    "BERT 512, full": Setting(bert, f"{WIDE} --steps 2000 --batch-size 32 --lr 5e-4", None),
+    "collapsing BERT": Setting(bert, "--steps 500 --batch-size 32 --lr 4e-3", "collapsing BERT"),
 }
+GRIDS = {"GPT 128, short": GRID, "GPT 512, short": GRID, "collapsing BERT": RESCUE_GRID}
 
 
-def train(module: torch.nn.Module, loader: torch.utils.data.DataLoader, term: Callable | None, weight: float) -> None:
+def train(module, loader, term, weight):
     optimization = module.configure_optimizers()
     optimizer, schedule = optimization["optimizer"], optimization["lr_scheduler"]["scheduler"]
+    for group in optimizer.param_groups:
+        group.update(foreach=False, fused=True)
     states = []
     with module.model.base_model.register_forward_hook(lambda _, __, output: states.append(output.last_hidden_state)):
         for batch in islice(chain.from_iterable(repeat(loader)), module.hparams.steps):
-            loss, z = module(batch), states.pop()
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = module(batch)
+            z = states.pop().float()
             (loss if term is None else loss + weight * term(z)).backward()
             torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
             optimizer.step()
@@ -111,146 +83,145 @@ def train(module: torch.nn.Module, loader: torch.utils.data.DataLoader, term: Ca
             schedule.step()
 
 
-@torch.no_grad()
-def evaluate(module: torch.nn.Module, loader: torch.utils.data.DataLoader, seed: int) -> dict[str, float]:
-    """Validation loss, and the geometry of the last layer on unmasked validation text."""
-    module.eval()
-    losses = [module(batch).item() for batch in loader]
-    ids = loader.dataset[:]["input_ids"]
-    z = module.model.base_model(input_ids=ids[: PROBE_POSITIONS // ids.shape[1]]).last_hidden_state.flatten(0, 1)
-    unit = torch.nn.functional.normalize(z.double(), dim=-1)
-    spectrum = torch.linalg.svdvals(z.double())
+def tagged_text(path, tokenizer):
+    """Return blocks of tokens, and for each word the place of its last token, its form and its part of speech."""
+    sentences = conllu.parse(path.read_text(encoding="utf-8"))
+    words = [word for sentence in sentences for word in sentence if isinstance(word["id"], int)][:TAGGED_WORDS]
+    pieces = tokenizer([word["form"] for word in words], add_special_tokens=False)["input_ids"]
+    frame = tokenizer("")["input_ids"]  # nothing, or [CLS] and [SEP]
+    size, stream = tokenizer.model_max_length - len(frame), list(chain.from_iterable(pieces))
+    stream += stream[: -len(stream) % size]
+    blocks = [frame[:1] + stream[start : start + size] + frame[1:] for start in range(0, len(stream), size)]
+    ends = torch.tensor([len(piece) for piece in pieces]).cumsum(0) - 1
+    places = (ends // size, ends % size + len(frame[:1]))
+    forms, tags = (pd.Series([word[key].lower() for word in words]).factorize()[0] for key in ("form", "upos"))
+    return torch.tensor(blocks), places, torch.from_numpy(forms), torch.from_numpy(tags)
+
+
+def usefulness(backbone, blocks, places, forms, tags):
+    """How well a word's part of speech is told by a linear probe, and by the nearest vector of another word."""
+    z = backbone(input_ids=blocks).last_hidden_state[places].float()
+    x, cut = scale(z.double().numpy()), 3 * len(z) // 4
+    unit = torch.nn.functional.normalize(z, dim=-1)
+    nearest = (unit[cut:] @ unit.T).masked_fill_(forms[cut:, None] == forms, -2).argmax(1)
     return {
-        "loss": statistics.fmean(losses),
-        "entropy": statistics.fmean(F.soft_entropy(z, seed=10_000 + draw).item() for draw in range(16)),
-        "own_entropy": 1 - SoftEntropyLoss(resample=False, seed=seed)(z).item(),
+        "probe": RidgeClassifier(100).fit(x[:cut], tags[:cut]).score(x[cut:], tags[cut:]),
+        "neighbour": (tags[nearest] == tags[cut:]).float().mean().item(),
+    }
+
+
+@torch.no_grad()
+def evaluate(module, loader, tagged):
+    """Validation loss, the geometry of the last layer on unmasked validation text, and its usefulness."""
+    module.eval()
+    ids, backbone = loader.dataset[:]["input_ids"], module.model.base_model
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = statistics.fmean(module(batch).item() for batch in loader)
+    z = backbone(input_ids=ids[: PROBE_POSITIONS // ids.shape[1]]).last_hidden_state.flatten(0, 1).double()
+    unit = torch.nn.functional.normalize(z, dim=-1)
+    spectrum = torch.linalg.eigvalsh(z.T @ z).clamp_min(0).sqrt()
+    return {
+        "loss": loss,
         "cosine": ((unit.sum(0).square().sum() - len(z)) / (len(z) * (len(z) - 1))).item(),
         "rank": torch.special.entr(spectrum / spectrum.sum()).sum().exp().item(),
+        **usefulness(backbone, *tagged),
     }
 
 
-def run(data: str, results: Path, seeds: int | None, names: list[str]) -> None:
-    rows = csv.DictReader(results.read_text().splitlines()) if results.exists() else []
-    done = {(row["setting"], row["term"], float(row["weight"]), int(row["seed"])) for row in rows}
-    results.parent.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        example, flags, arms, stock_weights, own_seeds = SETTINGS[name]
-        args = example.parser.parse_args(["--data", data, *flags.split()])
-        tokenizer, train_loader, validation_loader = example.make_data(args)
-        runs = [(term, weight, seed) for seed in range(seeds or own_seeds) for term in arms for weight in arms[term]]
-        for term, weight, seed in runs:
-            if (name, term, weight, seed) in done:
-                continue
-            torch.manual_seed(seed)  # within a seed, every arm has the same first weights, batches and masks
-            module = example.make_module(args, len(tokenizer))
-            if stock_weights:
-                module = type(module)({**module.hparams.config, "initializer_range": 0.02}, args.lr, args.steps)
-            start = time.process_time()
-            train(module, train_loader, TERMS[term](seed), weight)
-            step_ms = 1000 * (time.process_time() - start) / args.steps
-            measures = {**evaluate(module, validation_loader, seed), "step_ms": step_ms}
-            row = {"setting": name, "term": term, "weight": weight, "seed": seed}
-            row |= {key: round(value, 4) for key, value in measures.items()}
-            with results.open("a") as file:
-                writer = csv.DictWriter(file, row, lineterminator="\n")
-                if file.tell() == 0:
-                    writer.writeheader()
-                writer.writerow(row)
-            print(row, flush=True)
+def run_arms(args, name, arms, seed):
+    rows = csv.DictReader(args.results.read_text().splitlines()) if args.results.exists() else []
+    done = {(row["term"], float(row["weight"])) for row in rows if (row["setting"], int(row["seed"])) == (name, seed)}
+    arms = [arm for arm in dict.fromkeys(arms) if arm not in done and arm[0] in args.terms]
+    if not arms:
+        return
+    example = SETTINGS[name].example
+    options = example.parser.parse_args(["--data", args.data, *SETTINGS[name].flags.split()])
+    tokenizer, train_loader, validation_loader = example.make_data(options)
+    tagged = tagged_text(args.conllu, tokenizer)
+    for term, weight in arms:
+        torch.manual_seed(seed)  # within a seed, every arm has the same first weights, batches and masks
+        module = example.make_module(options, len(tokenizer))
+        train(module, train_loader, TERMS[term](seed), weight)
+        row = {"setting": name, "term": term, "weight": weight, "seed": seed}
+        row |= {key: round(value, 4) for key, value in evaluate(module, validation_loader, tagged).items()}
+        with args.results.open("a") as file:
+            writer = csv.DictWriter(file, row, lineterminator="\n")
+            if file.tell() == 0:
+                writer.writeheader()
+            writer.writerow(row)
+        print(row, flush=True)
 
 
-def cost() -> None:
-    """Print each term's median CPU time, forward and backward, at the study's size and at a BERT-base batch's."""
-    shapes = [(512, 128), (4096, 768)]
-    print("| Term |", " | ".join(f"{n:,} x {width}" for n, width in shapes), "|\n|---|" + "---|" * len(shapes))
-    for name in ("entropy", "entropy, 500 points", "KoLeo", "VICReg"):
-        term, cells = TERMS[name](0), []
-        for shape in shapes:
-            z, times = torch.randn(shape, requires_grad=True), []
-            for _ in range(15):
-                start = time.process_time()
-                torch.autograd.grad(term(z), z)
-                times.append(time.process_time() - start)
-            cells.append(f"{1000 * statistics.median(times):.1f} ms")
-        print(f"| {name} |", " | ".join(cells), "|")
+def tune(args):
+    for name in (name for name in args.settings if name in GRIDS):
+        arms = [(term, weight) for term, weights in GRIDS[name].items() for weight in weights]
+        run_arms(args, name, [("none", 0), *arms], TUNING_SEED)
 
 
-def read(results: Path) -> pd.DataFrame:
-    """The runs, each with its loss less that of the same seed without a regulariser."""
-    runs = pd.read_csv(results)
+def best_weights(results, name):
+    """Return each term's weight with the lowest loss on the tuning seed."""
+    runs = pd.read_csv(results).query("setting == @name and seed == @TUNING_SEED")
+    return dict(runs.sort_values("loss").drop_duplicates("term")[["term", "weight"]].itertuples(index=False))
+
+
+def run(args):
+    for seed in args.seeds:
+        for name in args.settings:
+            setting = SETTINGS[name]
+            arms = [("none", 0), (OURS, DEFAULT_WEIGHT), *setting.more_arms]
+            if setting.tuned_on is not None:
+                tuned = [*RIVALS, OURS] if name == "collapsing BERT" else RIVALS
+                arms += [arm for arm in best_weights(args.results, setting.tuned_on).items() if arm[0] in tuned]
+            run_arms(args, name, arms, seed)
+
+
+def cost(args):
+    """Print each term's time, forward and backward, at the study's size and at a BERT-base batch's."""
+    shapes = [(512, 128), (4096, 768), (16384, 2048)]
+    terms = {name: make(0) for name, make in TERMS.items() if name != "none"}
+
+    def step(term, z):
+        torch.autograd.grad(term(z), z)
+
+    times = []
+    for shape in shapes:
+        z = torch.randn(shape, requires_grad=True)
+        times.append(in_turn({name: partial(step, term, z) for name, term in terms.items()}, z.device, seconds=2))
+    row = table("Term", *(f"{positions:,} x {width:,}" for positions, width in shapes))
+    for name in terms:
+        row(name, *(duration(one[name]) for one in times))
+
+
+def report(args):
+    runs = pd.read_csv(args.results)
     plain = runs[runs.term == "none"].set_index(["setting", "seed"]).loss.rename("plain")
     runs = runs.join(plain, on=["setting", "seed"])
-    return runs.assign(change=runs.loss - runs.plain, term=pd.Categorical(runs.term, list(TERMS)))
-
-
-def mean_and_spread(values: pd.Series, spec: str) -> str:
-    return format(values.mean(), spec) + (f" ± {values.std():{spec.lstrip('+')}}" if len(values) > 1 else "")
-
-
-def print_tables(runs: pd.DataFrame) -> None:
-    columns = {
-        "loss": ("Validation loss", ".3f"),
-        "change": ("Change in loss", "+.3f"),
-        "entropy": ("Entropy", ".2f"),
-        "cosine": ("Mean cosine", ".3f"),
-        "rank": ("Effective rank", ".1f"),
-    }
-    for name in SETTINGS:
-        print(f"\n{name}\n\n| Term | Weight |", " | ".join(title for title, _ in columns.values()), "|")
-        print("|---" * (2 + len(columns)) + "|")
-        for (term, weight), arm in runs[runs.setting == name].groupby(["term", "weight"], observed=True):
-            cells = {key: mean_and_spread(arm[key], spec) for key, (_, spec) in columns.items()}
-            if term == "none":
-                cells["change"] = ""
-            print(f"| {term} | {weight:g} |", " | ".join(cells.values()), "|")
-
-
-def draw(runs: pd.DataFrame, picture: Path) -> None:
-    """The price in validation loss of each term's isotropy."""
-    figure, axes = plt.subplots(1, 2, figsize=(10, 4.4), layout="constrained")
-    for axis, name in zip(axes, ("GPT", "BERT"), strict=True):
-        shown = runs[(runs.setting == name) & (runs.weight >= 0) & ~runs.term.str.contains("target")]
-        for term, rows in shown.groupby("term", observed=True):
-            arms = rows.groupby("weight")[["cosine", "change"]]
-            mean, spread = arms.mean(), arms.std()
-            color = "black" if term == "none" else f"C{list(TERMS).index(term) - 1}"
-            marker = "o" if term.startswith("entropy") else "s"
-            style = {"color": color, "marker": marker, "label": term, "elinewidth": 0.6}
-            axis.errorbar(mean.cosine, mean.change, spread.change, spread.cosine, **style)
-            for weight, point in mean[mean.index > 0].iterrows():
-                axis.annotate(f"{weight:g}", point, (4, 4), textcoords="offset points", color=color, fontsize=8)
-        axis.axhline(0, color="0.7", linewidth=0.8, zorder=0)
-        axis.axvline(shown[shown.term == "none"].cosine.mean() / 2, color="0.7", linestyle="--", zorder=0)
-        axis.set(title=name, xlabel="mean cosine (dashed: half of the unregularised model's)", xlim=(0, None))
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0].set_ylabel("change in validation loss (nats)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
-    picture.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(picture, dpi=120)
+    runs = runs.assign(
+        change=runs.loss - runs.plain,
+        term=pd.Categorical(runs.term, list(TERMS)),
+        setting=pd.Categorical(runs.setting, list(SETTINGS)),
+    )
+    print_tables(runs[runs.seed != TUNING_SEED])
+    draw(runs[runs.seed == TUNING_SEED], args.picture)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results/regularizer_study.csv")
-    commands = parser.add_subparsers(dest="command", required=True)
-    running = commands.add_parser("run")
-    running.add_argument("data", help="a text file; the docs' figures are for WikiText-2's validation and test text")
-    running.add_argument("--seeds", type=int, help="default: 3, and 1 for the full-length runs")
-    running.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    commands.add_parser("cost")
-    commands.add_parser("report").add_argument(
-        "--picture", type=Path, default=ROOT / "docs/images/regularizer-study.png"
-    )
+    subparsers = parser.add_subparsers(required=True)
+    commands = {work: subparsers.add_parser(work.__name__) for work in (tune, run, cost, report)}
+    for work, command in commands.items():
+        command.set_defaults(work=work)
+    for command in (commands[tune], commands[run]):
+        command.add_argument("data", help="a text file; the docs use WikiText-2's validation and test text")
+        command.add_argument("conllu", type=Path, help="English with part-of-speech tags")
+        command.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+        command.add_argument("--terms", nargs="+", choices=TERMS, default=list(TERMS))
+    commands[run].add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    commands[report].add_argument("--picture", type=Path, default=ROOT / "docs/images/regularizer-study.png")
     args = parser.parse_args()
-    torch.set_num_threads(1)  # CPU time is then the time of the work, without that of idle threads
-    if args.command == "run":
-        run(args.data, args.results, args.seeds, args.settings)
-    elif args.command == "cost":
-        cost()
-    else:
-        runs = read(args.results)
-        print_tables(runs)
-        draw(runs, args.picture)
+    torch.set_num_threads(1)
+    args.work(args)
 
 
 if __name__ == "__main__":

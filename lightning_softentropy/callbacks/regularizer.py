@@ -14,7 +14,7 @@ from ..capture.internals import keeping_version, training_loaders
 from ..capture.layout import Layers
 from ..capture.runtime import Runtime
 from ..functional.estimator import EstimatorOptions
-from ..losses import SoftEntropyLoss
+from ..losses import Form, SoftEntropyLoss
 from .attached import AttachedPenalty
 from .base import Callback
 from .lightning_steps import pulls_its_batches, runtime_of, steps_of
@@ -35,13 +35,21 @@ class EntropyRegularizer(Callback):
         weight: A number, or a function of the optimiser steps completed. Positive spreads the representations, and
             negative compresses them.
         layers: Indexes as in transformers' ``hidden_states``, module names, or patterns. Their losses are averaged.
-        target: See :class:`SoftEntropyLoss`, as for ``resample`` and ``options``.
+        form: ``"leaning"`` takes the entropy on points that lean towards where the vectors crowd, and ``"plain"`` on
+            the paper's random points. The default is leaning, unless an option of the plain form is given.
         warmup_steps: Steps over which the weight rises from 0.
         stop_step: The step from which the weight is 0.
         submodule: The model to regularise, in a module that holds several.
         decoder: Regularise the decoder of an encoder-decoder model.
         pad_token_id: The padding token, where neither a mask nor the model names it.
         prefix: The group of the logged values. Two regularisers need different ones.
+        seed: Seed of the points.
+        target: Plain form: the entropy to aim for, in [0, 1].
+        resample: Plain form: with False, keep the same points at every step.
+        num_points: Plain form: how many points to draw. Default: 50.
+        scale: Plain form: the cosines' factor in the softmax, or ``"calibrated"``. Default: 100.
+        subspace_dim: Plain form: the width of slices whose entropies are averaged.
+        points: Plain form: your own points, as ``sample_points`` gives them.
     """
 
     def __init__(
@@ -49,6 +57,7 @@ class EntropyRegularizer(Callback):
         weight: Weight = 0.1,
         *,
         layers: Layers = (-1,),
+        form: Form | None = None,
         target: float | None = None,
         resample: bool = True,
         warmup_steps: int = 0,
@@ -67,7 +76,7 @@ class EntropyRegularizer(Callback):
         self.warmup_steps = warmup_steps
         self.stop_step = stop_step
         self.prefix = prefix
-        self.criterion = SoftEntropyLoss(target=target, resample=resample, **options)
+        self.criterion = SoftEntropyLoss(form=form, target=target, resample=resample, **options)
         self._where = (layers, submodule, decoder, pad_token_id)
         self.penalty: Penalty | None = None
         self.values: dict[str, Tensor] = {}  # of the latest batch, by tag
