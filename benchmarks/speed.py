@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 from speed_command import MODEL, command, imports
+from speed_device import operations
 from speed_estimator import entropy, structure
 from speed_training import MODELS, training
 from transformers import AutoTokenizer
 
-PARTS = {part.__name__: part for part in (entropy, structure, training, command, imports)}
+PARTS = {part.__name__: part for part in (entropy, structure, training, operations, command, imports)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -50,4 +50,4 @@ def test_a_layers_tables():
     labels = {name: rows.flatten(0, 1) for name, rows in F.ngram_labels(*text().values()).items()}
     metric = FixedTextStructure(32, labels, geometry=True).to(META)
     metric.update(torch.empty(384, 32, device=META))
-    assert metric.table.is_meta and len(metric.table) == metric.plan.num_rows
+    assert metric.labels.is_meta and len(metric.totals) + len(metric.labels) == metric.plan.num_rows

@@ -10,7 +10,7 @@ from ..capture.batches import describe, fields, for_user
 from ..functional.labels import check_integers, ngram_labels
 from ..functional.numerics import on_cpu
 from ..functional.repeats import first_occurrences, first_occurrences_in
-from ..functional.tables.plan import arrays
+from ..functional.tables.plan import Plan, arrays
 from .options import LabelSource, Settings
 from .probe import Piece, unmasked_content
 
@@ -46,6 +46,24 @@ def label(pieces: list[Piece], settings: Settings) -> ProbeLabels:
             sequences[name] = torch.repeat_interleave(torch.cat([piece.text.mask.sum(1) for piece in pieces]))
     rows = {name: rows[name] for name in settings.label_sources()}
     return ProbeLabels(rows, sequences, classes, _counted(pieces, rows))
+
+
+def listed_labels(plan: Plan, labels: ProbeLabels, settings: Settings) -> dict[str, dict[str, list[Any]]]:
+    """Return the labels that every layer keeps, with their counts: as the user knows them, n-grams in reading order."""
+    listed = {}
+    for name, index in plan.sets.items():
+        block = plan.blocks[index]
+        is_certain = block.weights == 1
+        rows = labels.rows[name][block.examples[is_certain]]
+        if name in labels.classes:
+            names = [labels.classes[name][number] for number in rows[:, 0].tolist()]
+        elif name in settings.ngram_names():
+            backwards = settings.context == "left" and not name.startswith("next_")
+            names = (rows.flip(1) if backwards else rows).tolist()
+        else:
+            names = rows.squeeze(1).tolist()
+        listed[name] = {"label": names, "count": block.counts[is_certain].tolist()}
+    return listed
 
 
 def _counted(pieces: list[Piece], rows: dict[str, Tensor]) -> np.ndarray | None:

@@ -110,8 +110,8 @@ class Probe:
         """Whether the step now reads other positions of the batches, as under a warm-up of the sequence length."""
         first = self.pieces[0]
         with self.runtime.isolated():
-            found = self.runtime.ranks.together(lambda: self.runner.read(first.batch, first.number))
-        return any(self.runtime.ranks.gather(found is not None and found[0].mask.shape != first.text.mask.shape))
+            shape = self.runtime.ranks.together(lambda: self.runner.shape(first.batch, first.number))
+        return any(self.runtime.ranks.gather(shape not in (None, first.text.mask.shape)))
 
     @on_cpu()
     def unmasked(self) -> list[Piece]:

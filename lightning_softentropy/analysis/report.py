@@ -3,12 +3,11 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..functional.geometry import GEOMETRY
 from ..functional.labels import ngram_order
 from ..functional.tables.chance import REPLICATES
 
@@ -83,26 +82,33 @@ def in_summary(names: Sequence[str]) -> list[int]:
     return [slot for slot, name in enumerate(names) if name != "0"] or [0]
 
 
+class Reading(NamedTuple):
+    """One layer's values in one view."""
+
+    values: dict[str, Tensor]  # (sets of points,), or for a plain key (1 + replicates, sets of points)
+    geometry: dict[str, float]
+    label_variation: dict[str, Tensor]  # (2, labels): adjusted and plug-in
+
+
 def summarise(
-    names: list[str], views: Sequence[Mapping[str, Mapping[str, Tensor]]], num_positions: int, fixed: Collection[str]
+    names: list[str], views: Sequence[Mapping[str, Reading]], num_positions: int, fixed: Collection[str]
 ) -> Report:
-    """Average each layer's ``{prefix: what its Metric gave}``. The views in ``fixed`` have the user's own points."""
+    """Average each layer's ``{prefix: reading}``. The views in ``fixed`` have the user's own points."""
     report = Report({}, {}, [{} for _ in names], [{} for _ in names], names, num_positions)
     used = in_summary(names)
     for prefix, first in views[0].items():
         for form in (False, True):
-            keys = [key for key in first if key.startswith("plugin/") == form and key not in GEOMETRY]
+            keys = [key for key in first.values if key.startswith("plugin/") == form]
             shape = (len(keys), 1 if form else 1 + REPLICATES, -1)
-            tables = [torch.stack([own[prefix][key] for key in keys]).reshape(shape).cpu() for own in views]
+            tables = [torch.stack([own[prefix].values[key] for key in keys]).reshape(shape) for own in views]
             keys = [prefix + key for key in keys]
             for slot, table in enumerate(tables):
                 _add(report.layers[slot], report.layer_stderr[slot], keys, [table], prefix in fixed)
             _add(report.summary, report.stderr, keys, [tables[slot] for slot in used], prefix in fixed)
-    for key in GEOMETRY:
-        if key in views[0][""]:
-            for slot, own in enumerate(views):
-                report.layers[slot][key], report.layer_stderr[slot][key] = float(own[""][key]), 0.0
-            report.summary[key], report.stderr[key] = sum(report.layers[s][key] for s in used) / len(used), 0.0
+    for key in views[0][""].geometry:
+        for slot, own in enumerate(views):
+            report.layers[slot][key], report.layer_stderr[slot][key] = own[""].geometry[key], 0.0
+        report.summary[key], report.stderr[key] = sum(report.layers[s][key] for s in used) / len(used), 0.0
     return report
 
 

@@ -37,10 +37,10 @@ class Runner:
             for layer in self.layout.layers:
                 view.shape(layer.width)
 
-    def read(self, batch: Batch, number: int) -> tuple[Text, Window | None] | None:
-        """Return a batch's text on the CPU, and where in the batch it lies; or None if its step calls no model.
+    def _begin(self, batch: Batch, number: int) -> tuple[Tensor | None, Tensor, Pass] | None:
+        """Run a step until its tokens and masks are known, which is before the first block.
 
-        The step is left as soon as its tokens and masks are known, which is before the first block.
+        Returns its ids, if it has any, and a tensor with the shape of its positions; or None if it calls no model.
         """
         layout = self.layout
         ids = batch_tokens(layout, batch.content)
@@ -51,14 +51,28 @@ class Runner:
             self.runtime.run(self.step, batch, number, heard)
         if heard.ids is not None:
             ids = heard.ids
-        if ids is None and not states:
+        if ids is not None:
+            return ids, ids, heard
+        if not states:
             return None
-        if ids is None:
-            like, window = torch.empty(layout.line_up(0, states[0], None).shape[:2], device="cpu"), None
-        else:
+        return None, torch.empty(layout.line_up(0, states[0], None).shape[:2], device="cpu"), heard
+
+    def shape(self, batch: Batch, number: int) -> torch.Size | None:
+        """Return the ``(sequences, positions)`` that the step reads of a batch, with no host sync."""
+        begun = self._begin(batch, number)
+        return None if begun is None else begun[1].shape[:2]
+
+    def read(self, batch: Batch, number: int) -> tuple[Text, Window | None] | None:
+        """Return a batch's text on the CPU, and where in the batch it lies; or None if its step calls no model."""
+        begun = self._begin(batch, number)
+        if begun is None:
+            return None
+        ids, like, heard = begun
+        window = None
+        if ids is not None:
             like = ids = ids.to("cpu", copy=True).long()
-            window = find_window(batch.content, ids, layout.time_first)
-        text = read_text(layout, ids, heard.told, batch.content, window, self.settings.pad_token_id, like)
+            window = find_window(batch.content, ids, self.layout.time_first)
+        text = read_text(self.layout, ids, heard.told, batch.content, window, self.settings.pad_token_id, like)
         return text, window
 
     def run(

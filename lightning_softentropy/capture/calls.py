@@ -121,7 +121,8 @@ class Call:
             return (mask.T if self.time_first else mask) != 0
         pad = named_padding_token(self.model, self.pad_token_id)
         ids = (ids.T if self.time_first else ids).long()
-        unnamed = [value for name, value in parts.items() if isinstance(name, int) or mask_arguments([name])]
+        others = {name: value for name, value in parts.items() if name != key}
+        unnamed = [value for name, value in others.items() if isinstance(name, int) or mask_arguments([name])]
         for value in unnamed:
             if _is_binary(value) and value.shape == parts[key].shape:
                 value = value.T if self.time_first else value

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 
+from ..functional.numerics import to_device
 from .hooks import Arguments, Hooks, Operations, looked_up
 from .layout import LOOKUP, Layout, Site
 from .models import callable_parts
@@ -155,7 +156,9 @@ class Pass:
             if index == 0:
                 self.ids = self.layout.by_sequence(value)
             if self.tokens is not None:
-                others = self.layout.by_sequence(self.tokens).reshape(value.shape).to(value.device, value.dtype)
+                others = to_device(
+                    self.layout.by_sequence(self.tokens).reshape(value.shape).to(value.dtype), value.device
+                )
         else:
             site = self.layout.layers[index].site
             if isinstance(site.owner, nn.Module) and call != site.call:

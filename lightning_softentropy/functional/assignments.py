@@ -46,6 +46,11 @@ def check_points(points: Tensor) -> None:
         )
 
 
+def _shortest(like: Tensor) -> float:
+    """Return the length at which a vector counts as zero, since its square underflows."""
+    return torch.finfo(like.dtype).tiny ** 0.5
+
+
 class _Logits(torch.autograd.Function):
     """``scale * cos(z, points)``. Dividing the scores by the norm means that no normalised copy of z is ever made."""
 
@@ -55,19 +60,21 @@ class _Logits(torch.autograd.Function):
         wide = z.to(points.dtype).reshape(-1, slices, width)
         norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         scores = product(wide.transpose(0, 1), points).transpose(0, 1)  # (positions, slices, points)
-        # A zero vector has cosine 0 with every point. A norm that overflows gives NaN (inf - inf), not the same.
-        inverse = norm.reciprocal().masked_fill_(norm == 0, 0.0).add_(norm - norm)
-        logits = torch.mul(scores, scale * inverse, out=scores if slices == 1 else scores.new_empty(scores.shape))
+        # A zero vector has cosine 0 with every point. A norm that overflows gives NaN, and not the same.
+        norm = norm.nan_to_num_(nan=math.nan, posinf=math.nan).clamp_min_(_shortest(norm))
+        divisor = norm if scale == 1 else norm / scale
+        logits = torch.div(scores, divisor, out=scores if slices == 1 else scores.new_empty(scores.shape))
         if mask is not None:  # padding may hold anything, NaN included
             logits.masked_fill_(~mask[:, None, None], 0.0)
-        ctx.save_for_backward(z, points, logits, inverse, mask)
+        ctx.save_for_backward(z, points, logits, norm, mask)
         ctx.scale = scale
         return logits
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        z, points, logits, inverse, mask = ctx.saved_tensors
+        z, points, logits, norm, mask = ctx.saved_tensors
+        inverse = norm.reciprocal().masked_fill_(norm == _shortest(norm), 0.0)
         slices, width, _ = points.shape
         wide = z.reshape(-1, slices, width)
         grad_points = None
@@ -94,17 +101,17 @@ def factor_of(scale: Scale, width: int, num_points: int) -> float:
 
 
 def cosine_tiles(
-    z: Tensor, points: Tensor, mask: Tensor | None = None, draws: int = 1, factor: float = 1.0
+    z: Tensor, points: Tensor, mask: Tensor | None = None, draws: int = 1, factor: float = 1.0, most: int = 2**25
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yield ``(rows, factor * cosines)`` for ``(positions, dim)`` vectors, a tile at a time.
 
     ``points`` are unit points on z's device, with ``draws`` sets side by side on their last axis. Cosines are
     ``(rows, slices * draws, num_points)``, and 0 for masked rows. Tiles keep the work in the CPU's cache, and bound
-    the memory on any device.
+    the memory on any device, to about ``most`` numbers.
     """
     slices, width, columns = points.shape
     points = points.to(working_dtype(z))
-    size = max((2**22 if z.device.type == "cpu" else 2**25) // (slices * (width + 4 * columns)), 1)
+    size = max((min(most, 2**22) if z.device.type == "cpu" else most) // (slices * (width + 4 * columns)), 1)
     # Backward joins the tiles' gradients, and that copy is only worth it if it spares larger temporary ones.
     if torch.is_grad_enabled() and z.requires_grad and z.dtype == points.dtype and 4 * columns < width:
         size = max(len(z), 1)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .distributions import shannon, softly
+from .distributions import shannon, softly_with_entropy
 from .numerics import product
 
 _MOST_KNOWN_GAPS = 4096
@@ -60,8 +60,8 @@ def _sampled_gaps(points: Tensor, scale: float) -> list[float]:
     vectors = _isotropic_vectors(*points.shape[1:])
     gaps = []
     for coordinates in torch.linalg.qr(points.double(), mode="r").R.float():
-        p = softly(product(vectors, coordinates), scale)
-        gaps.append(float(shannon(p.mean(0, dtype=torch.float64)) - shannon(p).mean(dtype=torch.float64)))
+        means = softly_with_entropy(product(vectors, coordinates), scale).mean(0).double()
+        gaps.append(float(shannon(means[:-1]) - means[-1]))
     return [gap * math.log(points.shape[2]) for gap in gaps]
 
 

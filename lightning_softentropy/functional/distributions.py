@@ -20,6 +20,16 @@ def shannon(p: Tensor) -> Tensor:
     return (logs.log() * p if p.requires_grad else logs.log_().mul_(p)).sum(-1) / -math.log(p.shape[-1])
 
 
+def softly_with_entropy(cosines: Tensor, scale: float) -> Tensor:
+    """Return :func:`softly`, with each distribution's :func:`shannon` entropy as one more column."""
+    if scale == math.inf or cosines.requires_grad:
+        p = softly(cosines, scale)
+        return torch.cat([p, shannon(p)[..., None]], -1)
+    bits = (scale * cosines).log_softmax(-1).mul_(1 / math.log(2))  # no logarithm is taken of each, and exp2 is fast
+    p = bits.exp2()
+    return torch.cat([p, bits.mul_(p).sum(-1, keepdim=True).div_(-math.log2(p.shape[-1]))], -1)
+
+
 def entropy_of_sum(total: Tensor) -> Tensor:
     """Return the entropy of the mean assignment, given the assignments' sum. It is 0 where there were none."""
     count = total.sum(-1, keepdim=True)

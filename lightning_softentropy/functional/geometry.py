@@ -8,11 +8,12 @@ from .numerics import product, ratio, working_dtype
 GEOMETRY = ("mean_cosine", "effective_rank")
 
 
-def moments(z: Tensor) -> Tensor:
-    """Sum ``(positions, dim)`` vectors to ``(dim + 1, dim)``: their Gram matrix, then the sum of their directions."""
+def add_moments(total: Tensor, z: Tensor) -> None:
+    """Add ``(positions, dim)`` vectors to ``(dim + 1, dim)``: their Gram matrix, then the sum of their directions."""
     z = z.to(working_dtype(z))
-    directions = ratio(z, torch.linalg.vector_norm(z, dim=-1, keepdim=True), zero=0).sum(0, keepdim=True)
-    return torch.cat([product(z.T, z), directions])
+    norms = torch.linalg.vector_norm(z, dim=-1)
+    total[:-1] += product(z.T, z)
+    total[-1] += product(ratio(torch.ones_like(norms), norms, zero=0), z)
 
 
 def geometry(total: Tensor, num_positions: int) -> dict[str, float]:

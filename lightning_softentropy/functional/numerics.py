@@ -24,6 +24,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def start_copy_to_host(tensor: Tensor) -> Tensor:
+    """Return a copy on the CPU, which may be read once :func:`wait_for` has returned."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+
+
+def wait_for(device: torch.device) -> None:
+    """Wait until a GPU has done all that it was asked to."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 @contextmanager
 def on_cpu() -> Iterator[None]:
     """Make new tensors on the CPU, as label work does, whatever ``torch.set_default_device`` says."""

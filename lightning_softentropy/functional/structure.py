@@ -1,20 +1,25 @@
 """The measures of structure, for vectors and labels that are all at hand."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from .assignments import cosine_tiles, flatten_positions, joined_tiles
+from .assignments import cosine_tiles, flatten_positions
 from .calibration import isotropic_gap
 from .estimator import Estimator, EstimatorOptions
 from .labels import flatten_labels
+from .numerics import to_device
 from .repeats import first_occurrences_in
-from .tables.adjusted import adjusted_measures, read_gaps
+from .tables.adjusted import Gaps, adjusted_measures, read_gaps
 from .tables.plan import Plan, arrays
 from .tables.plugin import plugin_measures
-from .tables.rows import accumulate, new_table, read_rows
+from .tables.rows import DEFAULT_AT_ONCE, Rows, Table, accumulate, read_rows
+
+_LONGEST_RUN = 2**14
 
 
 def check_min_count(min_count: int) -> None:
@@ -23,20 +28,21 @@ def check_min_count(min_count: int) -> None:
         raise ValueError(f"min_count must be at least 1, got {min_count}.")
 
 
-def both_forms(plugin: Mapping[str, Tensor], adjusted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the adjusted values under the plain keys, and the paper's under ``plugin/``."""
-    return {**adjusted, **{f"plugin/{key}": value for key, value in plugin.items()}}
-
-
 def averaged(values: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """Return each key's mean over the slices."""
     means = torch.stack([value.flatten() for value in values.values()]).mean(1)
     return dict(zip(values, means.to(dtype).unbind(), strict=True))
 
 
+def measures_of(plan: Plan, rows: Rows, gaps: Gaps) -> dict[str, Tensor]:
+    """Return the adjusted values under the plain keys, and the paper's under ``plugin/``."""
+    plugin = {f"plugin/{key}": value for key, value in plugin_measures(plan, rows).items()}
+    return adjusted_measures(plan, gaps) | plugin
+
+
 @torch.compiler.disable
 def structure_of_cosines(
-    cosines: Tensor,
+    chunks: Sequence[Tensor],
     points: Tensor,
     labels: Mapping[str, Tensor],
     mask: Tensor | None,
@@ -44,24 +50,38 @@ def structure_of_cosines(
     min_count: int,
     in_order: bool = True,
 ) -> dict[str, Tensor]:
-    """Measure ``(positions, slices, num_points)`` cosines with ``points`` against ``(positions, columns)`` labels.
-
-    Repeated text can only be told if the positions are ``in_order``.
+    """Measure chunks of ``(positions, slices, num_points)`` cosines with ``points`` against ``(positions, columns)``
+    labels. Repeated text can only be told if the positions are ``in_order``.
     """
     labels = {name: rows.cpu() for name, rows in labels.items()}
-    if mask is not None and not (keep := mask.cpu()).all():
-        cosines, labels = cosines[mask], {name: rows[keep] for name, rows in labels.items()}
-    positions, slices, num_points = cosines.shape
+    keep = None if mask is None or mask.all() else mask.cpu()
+    if keep is not None:
+        labels = {name: rows[keep] for name, rows in labels.items()}
+    positions = sum(map(len, chunks)) if keep is None else int(keep.sum())
     counted = first_occurrences_in(arrays(labels)) if in_order else None
     plan = Plan(labels, positions, counted=counted, seed=estimator.seed, min_count=min_count)
-    table, scales = new_table(plan, slices, num_points, cosines.device), estimator.factors(points)
-    size = max(positions if cosines.requires_grad else 2**19 // (slices * num_points), 1)
-    for start in range(0, max(positions, 1), size):
-        tile = cosines[start : start + size]
-        accumulate(table, plan.routes(slice(start, start + size), table.device), slice(0, len(tile)), tile, scales)
-    rows = read_rows(table)
-    gaps = read_gaps(plan, table, rows, isotropic_gap(points, scales[1]), replicates=0)
-    return averaged(both_forms(plugin_measures(plan, rows), adjusted_measures(plan, gaps)), cosines.dtype)
+    like, scales = chunks[0], estimator.factors(points)
+    table, start = Table.empty(plan, like.shape[1], like.shape[2], like.dtype, like.device), 0
+    for cosines in _runs(chunks, keep):
+        accumulate(table, plan.route(range(start, start + len(cosines)), like.device), cosines, scales, DEFAULT_AT_ONCE)
+        start += len(cosines)
+    rows = Rows.of(read_rows(plan, table, 0, DEFAULT_AT_ONCE))
+    gaps = read_gaps(plan, rows, isotropic_gap(points, scales[1]), like.shape[2])
+    return averaged(measures_of(plan, rows, gaps), like.dtype)
+
+
+def _runs(chunks: Sequence[Tensor], keep: Tensor | None) -> Iterator[Tensor]:
+    """Yield the kept positions of the chunks, in runs of a size that is quick to add to a table."""
+    size = min(max(DEFAULT_AT_ONCE // math.prod(chunks[0].shape[1:]), 1), _LONGEST_RUN)
+    groups: list[list[Tensor]] = [[]]
+    for part in (part for chunk in chunks for part in chunk.split(size)):
+        if sum(map(len, groups[-1])) + len(part) > size:
+            groups.append([])
+        groups[-1].append(part)
+    masks = repeat(None) if keep is None else keep.split([sum(map(len, group)) for group in groups])
+    for group, mask in zip(groups, masks, strict=False):
+        run = group[0] if len(group) == 1 else torch.cat(group)
+        yield run if mask is None else run.index_select(0, to_device(mask.nonzero()[:, 0], run.device))
 
 
 @torch.compiler.disable
@@ -89,6 +109,5 @@ def information_structure(
     flat, mask = flatten_positions(z, mask)
     rows = flatten_labels(labels, z.shape[:-1])
     points = estimator.points_for(flat)
-    return structure_of_cosines(
-        joined_tiles(cosine_tiles(flat, points, mask)), points, rows, mask, estimator, min_count
-    )
+    chunks = [cosines for _, cosines in cosine_tiles(flat, points, mask)]
+    return structure_of_cosines(chunks, points, rows, mask, estimator, min_count)

@@ -17,6 +17,8 @@ from .base import EstimatorMetric
 from .reservoir import Chunk, joined, lowest, merged
 
 _LISTS = ("cosines", "labels", "layouts", "tickets")
+_DEFAULT_BYTES = 512 * 2**20
+_LABEL_BYTES = 256  # for each position
 
 
 class _LabelledMetric(EstimatorMetric):
@@ -34,10 +36,12 @@ class _LabelledMetric(EstimatorMetric):
         if max_positions is not None and max_positions < 1:
             raise ValueError(f"max_positions must be positive or None, got {max_positions}.")
         self.min_count = min_count
-        self.max_positions = max_positions or 2**27 // (self.shape[0] * self.shape[1])
+        # Each position has its cosines, about one row of the table, and its part in the work on the labels.
+        self.max_positions = max_positions or _DEFAULT_BYTES // (2 * 4 * math.prod(self.shape) + _LABEL_BYTES)
         self._chunks_seen = 0  # seeds the tickets
         self._in_forward = False
-        self._sign(self.max_positions)
+        self._signed_cap = max_positions or 2**27 // math.prod(self.shape)  # saved states name the default by this
+        self._sign(self._signed_cap)
         for name in _LISTS:
             self.add_state(name, [], dist_reduce_fx=None)
 
@@ -135,9 +139,14 @@ class _LabelledMetric(EstimatorMetric):
 
     def _measure(self) -> dict[str, Tensor]:
         chunks, layout = self._chunks()
-        cosines, columns, tickets = joined(lowest(chunks, self.max_positions))
+        if sum(len(chunk.tickets) for chunk in chunks) > self.max_positions:
+            self._store([], layout)  # so that each old chunk is freed as soon as it has been copied
+            chunks = lowest(chunks, self.max_positions)
+            self._store(chunks, layout)
+        cosines = [chunk.cosines for chunk in chunks]
+        columns, tickets = torch.cat([chunk.labels for chunk in chunks]), torch.cat([chunk.tickets for chunk in chunks])
         rows = dict(zip(layout, columns.split(list(layout.values()), 1), strict=True))
-        points = self.estimator.points_for(cosines.new_empty(0, self.dim))
+        points = self.estimator.points_for(cosines[0].new_empty(0, self.dim))
         in_order = len(tickets) < self.max_positions
         return structure_of_cosines(cosines, points, rows, tickets.isfinite(), self.estimator, self.min_count, in_order)
 
@@ -146,6 +155,7 @@ class _LabelledMetric(EstimatorMetric):
             scale, _ = self.estimator.factors(self.estimator.points_for(torch.empty(0, self.dim)))
             logs = [p.clamp_min(torch.finfo(p.dtype).tiny).log() for p in state_dict.pop(f"{prefix}assignments")]
             state_dict[f"{prefix}cosines"] = [chunk if scale == math.inf else chunk / scale for chunk in logs]
+            self.max_positions = self._signed_cap  # its default was higher, and none of its positions is to be lost
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -193,7 +203,8 @@ class InformationStructure(_LabelledMetric):
     Args:
         dim: Width of the vectors.
         min_count: Labels seen less often in all stay out of variation and regularity.
-        max_positions: Past this many positions a uniform sample is kept. The default is what fits in 512 MiB.
+        max_positions: Past this many positions a uniform sample is kept. The default is what fits in 512 MiB, with the
+            work of ``compute``.
         options: The estimator's options, and those of any torchmetrics Metric.
     """
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..analysis.loaders import as_batches
@@ -234,7 +235,7 @@ class Tracker:
 
     def _record(self, step: int, report: Report) -> None:
         losses, self._losses = self._losses, []
-        self.history.add(step, report, float(sum(losses) / len(losses)) if losses else math.nan)
+        self.history.add(step, report, float(torch.stack(losses).mean()) if losses else math.nan)
         if (step, report.summary) == self._already_logged:
             return
         display = self.loop.display

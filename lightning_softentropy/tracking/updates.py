@@ -66,5 +66,5 @@ def _checksums(weights: list[nn.Parameter], device: torch.device) -> dict[int, i
         local: Any = getattr(weight, "ds_tensor", weight)  # ZeRO-3's shard
         shard: Tensor = (local.to_local() if hasattr(local, "to_local") else local).detach()
         integers = _INTEGERS[shard.element_size()]
-        sums.append(shard.view(integers).sum(dtype=integers).to(device, torch.int64))
+        sums.append(shard.view(integers).sum(dtype=integers).to(device))
     return dict(zip(map(id, weights), torch.stack(sums).tolist(), strict=True)) if sums else {}

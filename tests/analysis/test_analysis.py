@@ -79,10 +79,10 @@ def test_a_memory_budget_holds_and_costs_little_accuracy(monkeypatch):
 
     def noting(self, *args):
         fill(self, *args)
-        sizes.append(sum(metric.table.nbytes for views in self.metrics for metric in views.values()))
+        sizes.append(sum(s.metric.totals.nbytes + s.metric.labels.nbytes for stacks in self.passes for s in stacks))
 
     monkeypatch.setattr(measurement.Measurement, "_fill", noting)
-    budget = 14_000_000
+    budget = 10_000_000
     sampled = analyze(nn.Identity(), batches, memory_budget=budget, **options)
     assert len(sizes) > 1 and max(sizes) <= budget
     assert sampled.summary != exact.summary

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from lightning_softentropy import FixedTextStructure
 from lightning_softentropy import functional as F
 from lightning_softentropy.functional.tables.grouping import stable_sort
-from lightning_softentropy.functional.tables.rows import add_rows
 from tests import reference
 from tests.reference import assert_values, contextual, zipf
 
@@ -167,15 +166,10 @@ def test_the_packed_sort_is_stable_and_never_overflows(keys):
     assert list(zip(ordered, moved, strict=True)) == sorted((key, index) for index, key in enumerate(keys))
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("count", [0, 50])
-def test_both_ways_of_adding_rows_give_the_values_and_gradients_of_a_dense_product(fused, count):
-    rows, sources = torch.randint(7, (2, count))
-    values, start = torch.randn(9, 3, dtype=torch.float64, requires_grad=True), torch.randn(7, 3, dtype=torch.float64)
-    wanted = start + torch.eye(7).double()[:, rows] @ torch.eye(9).double()[sources] @ values
-    add_rows(got := start.clone(), rows, values, sources, fused)
-    torch.testing.assert_close(got, wanted)
-    torch.testing.assert_close(*(torch.autograd.grad(table.square().sum(), values) for table in (got, wanted)))
+def test_float32_rows_of_very_common_labels_stay_as_exact_as_float64():
+    tags = torch.randint(2, (60_000,))
+    z = torch.randn(2, 16)[tags]  # equal terms, whose rounding errors do not cancel
+    assert_values(F.information_structure(z, {"tag": tags}), F.information_structure(z.double(), {"tag": tags}), 1e-5)
 
 
 def test_gradcheck():

@@ -7,24 +7,21 @@ the shape ``(1 + replicates, slices)``: the value itself, and then what it might
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..numerics import product, ratio, to_device
-from .chance import REPLICATES, signs, trust
-from .plan import ALL_POSITIONS, FOLDS, Block, Plan
+from .chance import signs, trust
+from .plan import ALL_POSITIONS, Block, Plan
 from .plugin import across_sets
-from .rows import Rows, read_rows
+from .routes import FOLDS
+from .rows import Rows
 
 _SATURATION = 2.0  # nats
 _MOST_BELOW_ZERO = 0.05  # that noise may put a share
 _NO_STRUCTURE = 0.02  # a smaller disentanglement has no optimality
 _LABEL_HALF_TRUST = 3  # a single label with this many repeats is trusted by half
 _NOISE_INSIDE_LABELS = 1.5  # over the root of the count: fitted, since the table's sums cannot show it
-
-# Which folds the value and each replicate have: all, or a random half.
-_HALVES = np.vstack([np.ones(FOLDS), np.random.default_rng(0).random((REPLICATES, FOLDS)).argsort(1) % 2])
 
 
 class Gaps(NamedTuple):
@@ -36,15 +33,14 @@ class Gaps(NamedTuple):
     zero: Tensor  # (slices,): any smaller gap is rounding error
 
 
-def read_gaps(plan: Plan, table: Tensor, rows: Rows, unit: Tensor, replicates: int) -> Gaps:
+def read_gaps(plan: Plan, rows: Rows, unit: Tensor, num_points: int) -> Gaps:
     """Return the gaps of a table's rows and pools. A pool with next to no gap has collapsed, and reads exactly 0."""
-    nats = math.log(table.shape[-1] - 1)
-    unit = to_device(unit.to(table.dtype), table.device)
+    gaps = math.log(num_points) * rows.gap
+    unit = to_device(unit.to(gaps.dtype), gaps.device)
     zero = (5e-6 * unit).clamp(min=1e-6)
-    halves = to_device(torch.from_numpy(_HALVES[: 1 + replicates]).to(table.dtype), table.device)
-    sums = product(halves, table[plan.folds].flatten(1).unflatten(0, (-1, FOLDS)))
-    pools = nats * read_rows(sums.reshape(-1, *table.shape[1:])).gap.unflatten(0, sums.shape[:2])
-    return Gaps(nats * rows.gap, pools.masked_fill(pools <= 10 * zero, 0), unit, zero)
+    num_pools = (plan.folds.stop - plan.folds.start) // FOLDS
+    pools = gaps[plan.num_rows :].unflatten(0, (num_pools, -1))
+    return Gaps(gaps, pools.masked_fill(pools <= 10 * zero, 0), unit, zero)
 
 
 def adjusted_measures(plan: Plan, gaps: Gaps) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """How much each repeated label says about its level, for the adjustment for chance and its error bars."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..points import Stream, derive_seed
 from .grouping import Level
+from .routes import FOLDS
 
 REPLICATES = 32  # of the text, for the error bars; each is one bit of a label's random number
 _HALF_TRUST = 10  # a level with this many repeats is trusted by half
@@ -93,3 +95,10 @@ def signs(bits: Tensor, replicates: int) -> Tensor:
     """Return ``(1 + replicates, len(bits))``: zeros for the value itself, and then 1 or -1 for each replicate."""
     chosen = (bits >> torch.arange(replicates, device=bits.device)[:, None]) & 1
     return torch.cat([chosen.new_zeros(1, len(bits)), 2 * chosen - 1])
+
+
+@cache
+def halves(replicates: int) -> Tensor:
+    """Return which folds of a pool the value and each replicate have, as ``(1 + replicates, folds)``: all, or half."""
+    chosen = np.random.default_rng(0).random((replicates, FOLDS)).argsort(1) % 2
+    return torch.from_numpy(np.vstack([np.ones(FOLDS), chosen]))

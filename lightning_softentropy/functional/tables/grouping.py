@@ -33,7 +33,7 @@ class Level:
     seed: int = 0  # the root's
     children: "list[Level]" = field(default_factory=list)
 
-    @cached_property
+    @property
     def root(self) -> "Level":
         return self if self.parent is None else self.parent.root
 

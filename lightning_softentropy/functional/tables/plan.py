@@ -7,20 +7,20 @@ import copy
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..numerics import on_cpu, sum_dtype, to_device
+from ..numerics import on_cpu
 from .chance import Evidence
 from .grouping import Level, group
+from .routes import FOLDS, SINGLE, Bags, Grouping, LabelMean, Membership, Route
 from .sampling import keep, quota
 
 ALL_POSITIONS = 0  # the pool of every position; each root of the labels is a further pool
-FOLDS = 32  # runs of consecutive positions that each pool is cut into, for the error bars
-_NO_ROW = -(2**31)  # it stays negative whichever row is added
+_MOST_ROUTED = 2**15  # positions whose routes are kept, at about 150 bytes each
 
 
 @dataclass(frozen=True)
@@ -78,19 +78,11 @@ class Block:
         )
 
 
-class Route(NamedTuple):
-    """Where a run of positions goes in the table, in one form."""
-
-    rows: Tensor
-    sources: Tensor  # the position that adds to each, counted from the start of the run, in rising order
-    offsets: np.ndarray  # where each position starts in the two above
-    weights: Tensor | None  # (rows, positions): the table's first rows are weighted sums over all positions
-
-
 class Plan:
     """Lays out a table of fixed shape for labelled positions. A label seen once needs no row.
 
-    The rows are the paper's pools and means over labels, the folds of each pool, and then the blocks.
+    The first rows are the totals: the paper's pools and means over labels, and the folds of each pool. Then come the
+    blocks.
 
     Args:
         labels: ``{name: (positions, columns)}``, on the CPU.
@@ -111,47 +103,43 @@ class Plan:
         min_count: int = 1,
         sequences: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.labels = dict(labels)
         self.num_positions = num_positions
         self.seed = seed
         self.min_count = min_count
         self.sample: tuple[int, int] | None = None  # what chose its labels, if it does not have all
-        self._counted = np.ones(num_positions, dtype=bool) if counted is None else counted
+        self._digest = _digest(labels)
+        self._members = Membership(np.ones(num_positions, dtype=bool) if counted is None else counted)
         self._kept: np.ndarray | None = None  # the rows of the whole plan that a sample of it keeps
-        self._routed: tuple[tuple[slice, torch.device], tuple[Route, Route]] | None = None
+        self._routes: dict[tuple[range, torch.device], Route] = {}
 
         named = group(arrays(labels), seed, arrays(sequences or {}))
         levels = list(dict.fromkeys(level for deepest in named.values() for level in _lineage(deepest)))
         roots = list(dict.fromkeys(level.root for level in levels))
-        measured = list(dict.fromkeys(named.values()))
+        measured = [level for level in levels if level in named.values()]
         pools = [np.arange(num_positions), *(root.order for root in roots)]
         self.sets = {name: levels.index(level) for name, level in named.items()}
         self.folds = slice(len(pools) + len(measured), len(pools) + len(measured) + len(pools) * FOLDS)
-        self.num_rows = self.folds.stop
+        self.num_totals = self.num_rows = self.folds.stop
         self.blocks: list[Block] = []
-        self._weights = np.zeros((self.folds.start, num_positions), dtype=np.float32)
-        self._plugin_rows: list[np.ndarray] = []  # for each grouping, the row of each position
-        self._adjusted_rows: list[np.ndarray] = []
         for pool, positions in enumerate(pools):
             self._add_pool(pool, positions)
-        once = {level: level.restricted(self._counted, None) for level in roots}
+        once = {level: level.restricted(self._members.counted, None) for level in roots}
         for level in levels:
             assert level.parent is not None
-            once[level] = level.restricted(self._counted, once[level.parent])
+            once[level] = level.restricted(self._members.counted, once[level.parent])
             parent = None if level.parent is level.root else levels.index(level.parent)
             label_mean = len(pools) + measured.index(level) if level in measured else -1
             self._add_block(level, once[level], parent, 1 + roots.index(level.root), label_mean)
-
-    def _rows_of(self, positions: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        everywhere = np.full(self.num_positions, -1, dtype=np.int32)
-        everywhere[positions] = rows
-        return everywhere
+        for level in [*roots, *levels]:  # a cycle would keep their arrays until the next garbage collection
+            level.children.clear()
 
     def _add_pool(self, pool: int, positions: np.ndarray) -> None:
-        self._weights[pool][positions] = 1
-        counted = (self._counted & (self._weights[pool] > 0)).nonzero()[0]
+        members = self._members
+        inside = members.everywhere(positions, np.zeros(1), 1)
+        members.means.append(LabelMean(inside, np.array([1, 0, 0], dtype=np.float32)))
+        counted = (members.counted & (inside == 0)).nonzero()[0]
         folds = np.arange(len(counted)) * FOLDS // max(len(counted), 1)
-        self._adjusted_rows.append(self._rows_of(counted, self.folds.start + pool * FOLDS + folds))
+        members.adjusted.append(Grouping(self.folds.start + pool * FOLDS, members.everywhere(counted, folds, FOLDS)))
 
     def _add_block(self, level: Level, once: Level, parent: int | None, pool: int, label_mean: int) -> None:
         """``once`` is the same level with only its counted positions."""
@@ -176,21 +164,23 @@ class Plan:
         )
         self.blocks.append(block)
         self.num_rows = block.among_all.stop
-        rank = np.full(len(level.counts), _NO_ROW, dtype=np.int32)
-        rank[kept] = np.arange(len(kept))
-        self._plugin_rows.append(self._rows_of(level.order, rank.take(level.ids) + block.start))
-        for grouping, (positions, ids) in enumerate([(once.order, once.ids), *map(once.shuffled, ancestors)], start=1):
-            self._adjusted_rows.append(self._rows_of(positions, rank.take(ids) + block.rows(grouping).start))
+
+        members = self._members
+        number = np.full(len(level.counts), SINGLE, dtype=np.int32)
+        number[kept] = np.arange(len(kept))
+        real = members.everywhere(level.order, number.take(level.ids), len(kept))
+        members.plugin.append(Grouping(block.plugin.start, real))
+        members.adjusted.append(Grouping(block.real.start, real))
+        for grouping, (positions, ids) in enumerate(map(once.shuffled, ancestors), start=2):
+            shuffled = members.everywhere(positions, number.take(ids), len(kept))
+            members.adjusted.append(Grouping(block.rows(grouping).start, shuffled))
         if label_mean >= 0:
-            share = (is_common / level.counts / num_common).astype(np.float32)
-            self._weights[label_mean][level.order] = share.take(level.ids)
+            weights = np.append(is_common[kept] / level.counts[kept], [0, self.min_count == 1]) / num_common
+            members.means.append(LabelMean(real, weights.astype(np.float32)))
 
     def digest(self) -> bytes:
         """Return a digest of all that decides the table's rows."""
-        digest = hashlib.blake2b(repr((list(self.labels), self.seed, self.min_count, self.sample)).encode())
-        for rows in self.labels.values():
-            digest.update(rows[:: max(len(rows) // 65536, 1)].numpy().tobytes())
-        return digest.digest()
+        return self._digest + repr((self.seed, self.min_count, self.sample)).encode()
 
     @on_cpu()
     def within(self, max_rows: int, sample: int = 0) -> Self:
@@ -201,7 +191,7 @@ class Plan:
         if self.num_rows <= max_rows:
             return self
         plan = copy.copy(self)
-        plan.blocks, plan.num_rows, plan.sample, plan._routed = [], self.folds.stop, (max_rows, sample), None
+        plan.blocks, plan.num_rows, plan.sample, plan._routes = [], self.num_totals, (max_rows, sample), {}
         needs, copies = [len(block.counts) for block in self.blocks], [block.groupings for block in self.blocks]
         most = quota(needs, copies, max_rows - plan.num_rows)
         rows = [torch.arange(plan.num_rows)]
@@ -210,30 +200,26 @@ class Plan:
             plan.blocks.append(block.sampled(kept, weights, plan.num_rows))
             plan.num_rows = plan.blocks[-1].among_all.stop
             rows += [kept + block.rows(grouping).start for grouping in range(block.groupings)]
-        plan._kept = torch.cat(rows).int().numpy()
+        plan._kept = torch.cat(rows).numpy()
         return plan
 
-    def routes(self, positions: slice, device: torch.device) -> tuple[Route, Route]:
-        """Look up a run of positions, for the paper's form and the adjusted one. Every layer asks for the same run."""
-        if self._routed is None or self._routed[0] != (positions, device):
-            weights = to_device(torch.from_numpy(self._weights[:, positions]).to(sum_dtype(device)), device)
-            plugin = self._route(self._plugin_rows, positions, device)._replace(weights=weights)
-            self._routed = ((positions, device), (plugin, self._route(self._adjusted_rows, positions, device)))
-        return self._routed[1]
+    def route(self, run: range, device: torch.device) -> Route:
+        """Look up a run of positions. A short text's routes are kept, since it may be measured again and again."""
+        if (run, device) not in self._routes:
+            if sum(len(known) for known, _ in self._routes) + len(run) > _MOST_ROUTED or self.sample is not None:
+                self._routes.clear()
+            weights, *forms = self._members.look_up(run, device)
+            forms = [entries if self._kept is None else entries.only(self._kept) for entries in forms]
+            plugin, adjusted = (Bags.of(entries, self.num_totals, device) for entries in forms)
+            self._routes[run, device] = Route(weights, plugin, adjusted)
+        return self._routes[run, device]
 
-    def _route(self, groupings: list[np.ndarray], positions: slice, device: torch.device) -> Route:
-        table = np.empty((len(range(self.num_positions)[positions]), len(groupings)), dtype=np.int32)
-        for column, rows in enumerate(groupings):
-            table[:, column] = rows[positions]
-        entries = (table >= 0).ravel().nonzero()[0]
-        rows, sources = table.take(entries), entries // max(len(groupings), 1)
-        if self._kept is not None:
-            places = self._kept.searchsorted(rows)
-            found = self._kept.take(places, mode="clip") == rows
-            rows, sources = places[found], sources[found]
-        offsets = np.append(0, np.bincount(sources, minlength=len(table)).cumsum())
-        rows_there, sources_there = (to_device(torch.from_numpy(index).long(), device) for index in (rows, sources))
-        return Route(rows_there, sources_there, offsets, None)
+
+def _digest(labels: Mapping[str, Tensor]) -> bytes:
+    digest = hashlib.blake2b(repr(list(labels)).encode())
+    for rows in labels.values():
+        digest.update(rows[:: max(len(rows) // 4096, 1)].numpy().tobytes())
+    return digest.digest()
 
 
 def arrays(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:

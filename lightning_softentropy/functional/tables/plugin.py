@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..labels import input_ngrams, ngram_order
-from ..numerics import ratio, to_device
+from ..numerics import product, ratio, to_device
 from .plan import ALL_POSITIONS, Plan
 from .rows import Rows
 
@@ -21,17 +21,17 @@ def plugin_measures(plan: Plan, rows: Rows) -> dict[str, Tensor]:
     Labels seen once have no row. So each H_l is split into the entropy of single assignments, which pooled rows sum
     over all labels, and its gap, which is 0 for a label seen once.
     """
-    weighted_gap = rows.size * rows.gap
     informations = []
     for block in plan.blocks:
-        left = ratio(_weighted_sum(weighted_gap[block.plugin], block.weights), rows.size[block.pool], zero=0)
+        left = _weighted_sum(rows.gap[block.plugin], block.weights * block.counts / max(block.num_positions, 1))
         informations.append(rows.gap[block.pool] - left)
 
     values = {"entropy": rows.entropy[ALL_POSITIONS]}
     for name, index in plan.sets.items():
         block, information = plan.blocks[index], informations[index]
         entropy = rows.entropy[block.pool]
-        variation = rows.own[block.label_mean] + _weighted_sum(rows.gap[block.plugin], block.plain)
+        own = rows.entropy[block.label_mean] - rows.gap[block.label_mean]
+        variation = own + _weighted_sum(rows.gap[block.plugin], block.plain)
         added = information if block.parent is None else information - informations[block.parent]
         values[f"variation/{name}"] = variation * block.has_labels
         values[f"regularity/{name}"] = (entropy - variation) * block.has_labels
@@ -54,4 +54,4 @@ def across_sets(plan: Plan, values: dict[str, Tensor], measure: str, zero: float
 
 
 def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
-    return (values * to_device(weights.to(values.dtype), values.device)[:, None]).sum(0)
+    return product(to_device(weights.to(values.dtype), values.device), values)
