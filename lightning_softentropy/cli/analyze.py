@@ -28,12 +28,12 @@ def analyze(
         list[str],
         Argument(metavar="MODEL...", help="Hub name (NAME or NAME@REVISION), model folder, .ckpt file or run folder."),
     ],
-    data: Annotated[str, Option(help="A text, CSV, JSON Lines, Parquet or CoNLL-U file, or a Hub dataset.")],
+    data: Annotated[str, Option(help="A text, CSV, JSON, Parquet or CoNLL-U file, a folder, or a Hub dataset.")],
     out: Annotated[Path, Option(help="Folder for results. A rerun picks up where the last one stopped.")],
     text_column: Annotated[str | None, Option(help="Default: text, sentence or content.")] = None,
-    data_config: Annotated[str | None, Option(help="A Hub dataset's configuration, such as 20231101.en.")] = None,
-    split: Annotated[str, Option(help="A Hub dataset's split.")] = "train",
-    num_texts: Annotated[int | None, Option(min=1, help="Default: a whole file, or 10,000 from the Hub.")] = None,
+    data_config: Annotated[str | None, Option(help="A dataset's configuration, such as 20231101.en.")] = None,
+    split: Annotated[str | None, Option(help="A dataset's split. Default: train, or all of a folder.")] = None,
+    num_texts: Annotated[int | None, Option(min=1, help="Default: all, or 10,000 from the Hub.")] = None,
     num_tokens: Annotated[int | None, Option(min=1, help="Stop after this many of each model's tokens.")] = None,
     max_length: Annotated[int, Option(min=1, help="Longer texts are cut into several sequences.")] = 128,
     labels: Annotated[str | None, Option(help=f"Label sets. Default: {_NGRAMS}, and pos for CoNLL-U.")] = None,
@@ -66,7 +66,7 @@ def analyze(
     from .study import Study, StudyOptions
 
     corpus = read_corpus(
-        data, column=text_column, config=data_config, split=split, num_texts=num_texts, num_tokens=num_tokens
+        data, column=text_column, config=data_config, split=split, num_texts=num_texts, num_tokens=num_tokens, out=out
     )
     if labels is None:
         labels = _NGRAMS + (",pos" if corpus.tag_names else "")

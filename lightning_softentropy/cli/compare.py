@@ -20,11 +20,10 @@ def compare(
     prefix: Annotated[str, Option(help="The monitor's tag prefix.")] = "structure",
 ) -> None:
     """Say in which measures, layers and steps some recipes differ by more than their seeds do."""
-    from ..reporting.comparison import COLUMNS, comparison_figure, differences, significant
-    from ..reporting.studies import save_figure
+    from ..reporting.comparison import comparison_figure, differences, significant
     from .io.events import check_definitions
+    from .io.outputs import OutputFolder
     from .io.recipes import read_recipe, unlike
-    from .io.tables import check_ours, write_csv
 
     if len({folder.resolve() for folder in folders}) < max(len(folders), 2):
         raise UserError("Give two or more different folders, one for each recipe.")
@@ -47,9 +46,10 @@ def compare(
     if table.empty:
         raise UserError("The runs have no step in common. Measure them with the same every_n_train_steps.")
     found = significant(table)
-    check_ours(out / "differences.csv", COLUMNS[:3], beside=[out / "comparison.png"])
-    write_csv(table, out / "differences.csv")
-    save_figure(comparison_figure(tables, found), out / "comparison.png")
+    output = OutputFolder(out)
+    output.check(["differences.csv", "comparison.png"])
+    output.write_table("differences.csv", table)
+    output.write_figure("comparison.png", comparison_figure(tables, found))
     for a, b in combinations(recipes, 2):
         _say(a, b, table[(table["a"] == a) & (table["b"] == b)], found, min(len(recipes[a]), len(recipes[b])))
     note(f"Wrote {out / 'differences.csv'} and {out / 'comparison.png'}.")

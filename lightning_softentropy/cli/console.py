@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,14 @@ if TYPE_CHECKING:
 
 
 class UserError(Exception):
-    """A fault in the input. Its message names the cause and the remedy, and is all that the user sees."""
+    """A fault in the input. Its message names the cause and the remedy, and is all that the user sees.
+
+    ``code`` is for a model that the command cannot load: the lines of Python that measure it.
+    """
+
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 def is_first_process() -> bool:
@@ -31,6 +39,10 @@ def warn(message: str) -> None:
 
 def report_error(message: str) -> None:
     typer.echo("Error: " + " ".join(message.splitlines()), err=True)
+
+
+def show_code(code: str) -> None:
+    note("To measure it in Python:\n\n" + textwrap.indent(code, "    ") + "\n")
 
 
 def show(text: str) -> None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -33,10 +32,11 @@ def correlate(
     import pandas as pd
 
     from ..reporting.statistics import correlations, with_level_sums
-    from ..reporting.studies import save_figure, scores_figure
+    from ..reporting.studies import scores_figure
+    from .io.outputs import OutputFolder
     from .io.results import note_definition
     from .io.scores import read_numbers
-    from .io.tables import check_ours, write_csv
+    from .io.unrecorded import scatter_names
 
     summary = summary / "summary.csv" if summary.is_dir() else summary
     out = out or summary.parent / "correlations"
@@ -48,12 +48,11 @@ def correlate(
     tested = table.dropna(subset="p")
     if tested.empty:
         raise UserError(f"Nothing to correlate: no measure and task both vary over {_FEWEST_MODELS} or more models.")
-    check_ours(file := out / "correlations.csv", ["task", "measure"])
-    if file.exists():
-        for stale in _scatter_files(out, pd.read_csv(file, dtype=str, keep_default_na=False)["task"].unique()):
-            stale.unlink(missing_ok=True)
-    write_csv(table, file)
-    for task, picture in zip(tasks, _scatter_files(out, tasks), strict=True):
+    folder, pictures = OutputFolder(out), scatter_names(tasks)
+    folder.check(["correlations.csv", *pictures])
+    folder.write_table("correlations.csv", table)
+    folder.remove("scatter-*.png")
+    for task, picture in zip(tasks, pictures, strict=True):
         rows = tested[tested["task"] == task].sort_values("p", kind="stable")
         if rows.empty:
             warn(f"{task!r} is constant, or has under {_FEWEST_MODELS} scores, so it has no correlations.")
@@ -68,19 +67,14 @@ def correlate(
         plotted = pd.concat([rows[in_paper].sort_index(), rows[~in_paper]])
         repeats = measures[plotted["measure"]].T.round(9).duplicated()  # share/token is disentanglement/token
         plotted = plotted[~repeats.to_numpy()].head(_PLOTTED_PER_TASK)
-        save_figure(scores_figure(measures, tasks[task], plotted), picture)
+        folder.write_figure(picture, scores_figure(measures, tasks[task], plotted))
     show(
         f"\n{(tested['p'] < 0.05).sum()} of {len(tested)} tests have p < 0.05, "
         f"and {(tested['p_holm'] < 0.05).sum()} after Holm's correction for all {len(tested)}."
     )
     if not measure:
         note("Choosing measures beforehand, with --measure, makes the correction less severe.")
-    note(f"Wrote {file}, with the scatter plots beside it.")
-
-
-def _scatter_files(out: Path, tasks: Iterable[str]) -> list[Path]:
-    stems = [re.sub(r"[\W_]+", "-", task).strip("-")[:50] for task in tasks]
-    return [out / f"scatter-{number}-{stem}.png" for number, stem in enumerate(stems, start=1)]
+    note(f"Wrote {out / 'correlations.csv'}, with the scatter plots beside it.")
 
 
 def _matched(

@@ -24,9 +24,9 @@ def curves(
 ) -> None:
     """Average the monitor's curves over runs, with 95% bands and trends."""
     from ..reporting.statistics import curve_trends, mean_curves
-    from ..reporting.studies import curves_figure, save_figure
+    from ..reporting.studies import curves_figure
     from .io.events import check_definitions, read_runs
-    from .io.tables import check_ours, write_csv
+    from .io.outputs import OutputFolder
 
     logged = read_runs(logdirs, prefix)
     check_definitions({name: run.attrs["job"] for name, run in logged.items()})
@@ -48,14 +48,16 @@ def curves(
     trends = curve_trends(means)
     mean = sum(run.loc[sorted(shared)] for run in logged.values()) / len(runs)
     peaks = {key: _milestone(mean, key) for key in (_PEAK_KEY, f"plugin/{_PEAK_KEY}") if key in trends.index}
-    check_ours(out / "curves.csv", ["key", "step"], [out / "trends.csv", out / "curves.png", out / "curves_plugin.png"])
-    write_csv(means, out / "curves.csv")
-    write_csv(trends.reset_index(), out / "trends.csv")
-    save_figure(curves_figure(means, trends, peak=peaks.get(_PEAK_KEY)), out / "curves.png")
-    (out / "curves_plugin.png").unlink(missing_ok=True)
+    folder = OutputFolder(out)
+    figures = {"curves.png": curves_figure(means, trends, peak=peaks.get(_PEAK_KEY))}
     if trends.index.str.startswith("plugin/").any():
-        figure = curves_figure(means, trends, plugin=True, peak=peaks.get(f"plugin/{_PEAK_KEY}"))
-        save_figure(figure, out / "curves_plugin.png")
+        figures["curves_plugin.png"] = curves_figure(means, trends, plugin=True, peak=peaks.get(f"plugin/{_PEAK_KEY}"))
+    folder.check(["curves.csv", "trends.csv", *figures])
+    folder.write_table("curves.csv", means)
+    folder.write_table("trends.csv", trends.reset_index())
+    folder.remove("curves_plugin.png")
+    for name, figure in figures.items():
+        folder.write_figure(name, figure)
 
     shown = trends.index.str.match(r"(plugin/)?(entropy|variation|regularity|disentanglement|share)")
     show(f"\nMean of {len(runs)} run(s); rho is Spearman's, against step")

@@ -1,23 +1,24 @@
 """The work of ``softentropy analyze``: measure each model that has no saved result, then write tables and figures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 import typer
 from lightning.fabric import Fabric
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..analysis.analyze import analyze
-from .console import UserError, first_line, is_first_process, note, report_error
-from .io.batching import for_decoder, make_batches
-from .io.corpora import Corpus
-from .io.models import Source, context_length, find_models, load_model, load_tokenizer
-from .io.results import Result, ResultFolder, extreme_labels, note_definition
-from .presenting import draw_figures, show_summary
+from .console import UserError, first_line, is_first_process, note, report_error, show_code
+from .io.batching import Batches, for_decoder, make_batches, narrowed
+from .io.corpus import Corpus
+from .io.models import context_length, find_models, load_model, load_tokenizer
+from .io.results import Result, ResultFolder, extreme_labels, note_definition, of_newest_definition
+from .io.sources import Source
+from .presenting import FIGURES, draw_figures, show_summary
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,17 @@ class Study:
         transformers.logging.set_verbosity_error()  # else it lists the head's weights, which are left out on purpose
         transformers.logging.disable_progress_bar()
         folder = ResultFolder(out, asdict(self.settings), data)
+        if figures:
+            folder.files.check(FIGURES)
         fabric = _launch(accelerator, devices)
         failures: list[UserError] = []
 
         def fail(error: UserError) -> None:
-            failures.append(error)
             if is_first_process():
                 report_error(str(error))
+            if error.code and not any(earlier.code for earlier in failures):  # once is enough for a run's checkpoints
+                show_code(error.code)
+            failures.append(error)
 
         sources: dict[str, Source] = {}
         for name in names:
@@ -78,9 +83,7 @@ class Study:
             else None
             for name, result in saved.items()
         }
-        for name in sources:
-            if not done[name]:
-                folder.check_can_add(name)
+        folder.check_can_save(name for name in sources if not done[name])
         fabric.barrier()  # no process may see a result that the first saves later
         for number, (name, source) in enumerate(sources.items(), start=1):
             heading = f"[{number}/{len(sources)}] {name}"
@@ -103,10 +106,10 @@ class Study:
             return
         if results:
             folder.write_tables(results)
-            show_summary(results)
+            show_summary(of_newest_definition(results))
             note_definition(out)
             if figures:
-                draw_figures(results, out / "figures")
+                draw_figures(of_newest_definition(results), folder.files)
             if others := folder.num_saved() - len(results):
                 note(f"{others} earlier result(s) in {out / 'models'} are not in the tables. Name them to add them.")
             beside = "the other tables and the figures" if figures else "the other tables"
@@ -132,15 +135,18 @@ class Study:
             num_tokens=settings.num_tokens,
         )
         self._check_fit(source, config, batches)
+        if len(batches.ids) < (settings.num_tokens or 0):
+            note(f"  The text that was read has only {len(batches.ids):,} tokens.")
+        stream: Iterator[dict[str, Any]] = map(narrowed, batches)
         if settings.decoder:
             if not model.config.is_encoder_decoder or getattr(model.config, "decoder_start_token_id", None) is None:
                 raise UserError(f"--decoder needs an encoder-decoder model with a start token, unlike {source.name}.")
-            batches = [for_decoder(batch, model.config.decoder_start_token_id) for batch in batches]
+            stream = map(partial(for_decoder, start_id=model.config.decoder_start_token_id), stream)
         scale: Any = settings.scale if settings.scale in (None, "calibrated") else float(str(settings.scale))
         try:
             report = analyze(
                 model.to(fabric.device),
-                batches,
+                stream,
                 labels=settings.labels.split(","),
                 fabric=fabric if fabric.world_size > 1 else None,
                 progress=fabric.is_global_zero,
@@ -175,14 +181,14 @@ class Study:
             extreme_labels=extreme_labels(report, tokenizer, self.corpus.tag_names),
         )
 
-    def _check_fit(self, source: Source, config: Any, batches: Sequence[dict[str, torch.Tensor]]) -> None:
+    def _check_fit(self, source: Source, config: Any, batches: Batches) -> None:
         subspace_dim = self.settings.subspace_dim
         if subspace_dim and config.hidden_size % subspace_dim:
             raise UserError(
                 f"{source.name} is {config.hidden_size} wide, which --subspace-dim {subspace_dim} does not divide. "
                 "Give a divisor, or 0 for no subspace view."
             )
-        largest = max(int(batch["input_ids"].max()) for batch in batches)
+        largest = int(batches.ids.max())
         if largest >= getattr(config, "vocab_size", largest + 1):
             raise UserError(
                 f"{source.name} has {config.vocab_size} tokens, and the tokenizer gives id {largest}. "

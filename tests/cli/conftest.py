@@ -52,7 +52,7 @@ def offline_in_empty_folder(monkeypatch, tmp_path):
 @pytest.fixture
 def undrawn(monkeypatch):
     """Rendering takes most of a command's time on tiny inputs, so most tests leave it out."""
-    monkeypatch.setattr(Figure, "savefig", lambda self, path, **kwargs: Path(path).touch())
+    monkeypatch.setattr(Figure, "savefig", lambda self, file, **kwargs: file.write(b"undrawn"))
 
 
 @pytest.fixture

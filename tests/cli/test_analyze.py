@@ -94,14 +94,11 @@ def test_other_settings_or_text_neither_reuse_nor_overwrite(measure, save_gpt, t
     assert {path: path.read_bytes() for path in Path("out").rglob("*.*")} == before
 
 
-@pytest.mark.parametrize("name", ["summary.csv", "labels.csv", "models.csv", "figures/size.png"])
-def test_a_folder_of_other_files_is_left_alone(measure, save_gpt, name):
+def test_results_whose_settings_are_gone_are_not_reused(measure, save_gpt):
     save_gpt("a")
-    Path("out/figures").mkdir(parents=True)
-    Path("out", name).write_text("mine")
-    error = measure("a").error
-    assert name in error and "no settings.json" in error
-    assert Path("out", name).read_text() == "mine"
+    measure("a")
+    Path("out/settings.json").unlink()
+    assert "no settings.json" in measure("a", "--num-points", 20).error
 
 
 def test_a_job_with_other_settings_cannot_share_a_new_folder(measure, save_gpt, monkeypatch):
@@ -267,10 +264,22 @@ def test_version_1_results_open(run, undrawn):
     options = ["--labels", "token,bigram", "--subspace-dim", 0, "--data", "out/text.txt", "--out", "out"]
     outcome = run("analyze", "example/tiny", *options)
     assert outcome.code == 0 and "0.1.0's definition" in outcome.err
-    written = {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")}
-    assert "Measure all the models into another --out" in run("analyze", "example/tiny", "example/new", *options).err
-    assert written == {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")}
     pd.testing.assert_frame_equal(summary(), expected)
+
+
+def test_version_1_results_are_extended_and_no_column_mixes_the_definitions(run, save_gpt):
+    shutil.copytree(VERSION_1, "out")
+    before = summary().loc["example/tiny"]
+    save_gpt("new")
+    options = ["--labels", "token,bigram", "--subspace-dim", 0, "--data", "out/text.txt", "--out", "out"]
+    for _ in range(2):
+        outcome = run("analyze", "example/tiny", "new", *options)
+        assert outcome.code == 0 and "start with 0.1.0/" in outcome.err and "not finite" not in outcome.err
+        old, new = summary().loc["example/tiny"].dropna(), summary().loc["new"].dropna()
+        assert old.rename(lambda key: key.removeprefix("0.1.0/")).to_dict() == pytest.approx(before.to_dict())
+        assert set(old.index) & set(new.index) == {key for key in before.index if key.startswith("plugin/")}
+    assert run("analyze", "new", "--tokenizer", "new", *options[:-1], "alone", "--no-figures").code == 0
+    assert_values(new, pd.read_csv("alone/summary.csv", index_col="model").iloc[0].dropna().to_dict())
 
 
 @pytest.mark.parametrize(("content", "message"), [('{"format_version": 3}', "format version 3"), ("{", "damaged")])
@@ -283,7 +292,7 @@ def test_unreadable_settings_are_refused(measure, content, message):
 def test_the_command_and_the_monitor_agree_on_a_checkpoint(run, make_gpt, make_tokenizer, text):
     tokenizer, module = make_tokenizer(), zoo.LM(make_gpt(depth=2))
     module.save_hyperparameters({"config": module.model.config.to_dict()})
-    probe = make_batches(read_corpus(str(text)), tokenizer, max_length=16, batch_tokens=4096)
+    probe = list(make_batches(read_corpus(str(text)), tokenizer, max_length=16, batch_tokens=4096))
     trainer = zoo.trainer(monitor := StructureMonitor(probe, subspace_dim=32))
     trainer.fit(module, iter(probe * 4))
     trainer.save_checkpoint("run/last.ckpt")

@@ -95,14 +95,9 @@ def test_the_two_definitions_are_never_mixed(run, recipes, undrawn):
         assert "0.1.0's definition" in run(command, "slow", "old").error
 
 
-def test_bad_input_gets_one_line_and_no_file_is_lost(run, recipes, undrawn):
+def test_bad_input_gets_one_line(run, recipes, undrawn):
     assert "two or more" in run("compare", "slow").error and "not a folder" in run("compare", "slow", "none").error
     assert "inside another" in run("compare", "slow", "slow/seed0").error
-    for command, name in [("compare", "differences.csv"), ("compare", "comparison.png"), ("curves", "curves.csv")]:
-        Path(name).write_text("mine")
-        assert "would be overwritten" in run(command, "slow", "same", "--out", ".").error
-        assert Path(name).read_text() == "mine"
-        Path(name).unlink()
     Path("slow/seed0/structure_history.csv").write_text("step;layer\n")
     assert "not as the monitor wrote it" in run("compare", "slow", "same").error
 

@@ -4,10 +4,14 @@ import pandas as pd
 import pytest
 
 from lightning_softentropy.cli.console import UserError
+from lightning_softentropy.cli.io.outputs import OutputFolder
 from lightning_softentropy.cli.io.scores import read_numbers
-from lightning_softentropy.cli.io.tables import write_csv
 
 SCORES = "model,QNLI\na,0.5\nb,0.6\nc,0.7\nd,0.75\ne,0.8\n"
+
+
+def write_csv(table, path):
+    OutputFolder(path.parent).write_table(path.name, table)
 
 
 @pytest.fixture
@@ -61,7 +65,7 @@ def test_only_its_own_earlier_files_are_replaced(correlate, undrawn):
     correlate(SCORES.replace("QNLI", "Précision"))
     assert {file.stem for file in folder.glob("*.png")} == {"scatter-1-final", "scatter-1-Précision"}
     (folder / "correlations.csv").write_text("mine")
-    assert "not written by this command" in correlate(SCORES).error
+    assert "softentropy did not write it" in correlate(SCORES).error
 
 
 def test_unusable_input_gets_one_line(correlate, run):

@@ -17,9 +17,11 @@ from tests import zoo
 TOKEN = {0: 0.3, 1: 0.5, 10: 0.7, 100: 0.6, 200: 0.55}
 
 
-def log(folder, token=TOKEN, offset=0.0, prefix="structure"):
+def log(folder, token=TOKEN, offset=0.0, prefix="structure", entropy=False):
     with SummaryWriter(folder) as writer:
         for step, value in token.items():
+            if entropy:
+                writer.add_scalar(f"{prefix}/entropy", value, step)
             writer.add_scalar(f"{prefix}/disentanglement/token", value + offset, step)
             writer.add_scalar(f"{prefix}/share/bigram", step / 1000, step)
             writer.add_scalar(f"{prefix}_plugin/share/bigram", 1 - step / 1000, step)

@@ -55,6 +55,33 @@ def test_checkpoint_folders_are_found_at_any_depth(save_gpt):
     assert [source.name for source in find_models("runs")] == names
 
 
+@pytest.mark.parametrize(("seed", "step"), [(5, 5), (10, 10), (11, None)])
+def test_a_trainers_folder_gives_its_checkpoints_and_then_its_final_model(save_gpt, seed, step):
+    for number in (10, 5):
+        save_gpt(f"runs/a/checkpoint-{number}", seed=number)
+    final = save_gpt("runs/a", seed=seed)
+    for name in ("runs/a", "runs"):
+        sources = find_models(name)
+        found = [(source.name, source.step) for source in sources]
+        assert found == [("runs/a/checkpoint-5", 5), ("runs/a/checkpoint-10", 10), ("runs/a", step)]
+    assert_same_states(load_model(sources[-1]), final)
+
+
+def test_a_config_without_weights_is_no_final_model(save_gpt, make_gpt):
+    save_gpt("run/checkpoint-5")
+    save_gpt("run/final")
+    make_gpt().config.save_pretrained("run")
+    assert [source.name for source in find_models("run")] == ["run/checkpoint-5", "run/final"]
+    Path("run/config.json").write_text('{"lr": 0.1}')
+    assert len(find_models("run")) == 2
+
+
+def test_a_checkpoint_in_torchs_old_format_loads(make_gpt):
+    save_checkpoint("a.ckpt", model := make_gpt())
+    torch.save(torch.load("a.ckpt"), "old.ckpt", _use_new_zipfile_serialization=False)
+    assert_same_states(load("old.ckpt"), model)
+
+
 def test_a_run_with_one_checkpoint_keeps_the_name_as_typed():
     size = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     bert = BertForMaskedLM(BertConfig(vocab_size=16, **size)).eval()
@@ -128,12 +155,16 @@ def test_a_model_does_not_borrow_a_neighbours_tokenizer(make_gpt, make_tokenizer
     ("name", "message"),
     [
         ("empty", "holds no model"),
-        ("cut.ckpt", "is damaged, or is no Lightning checkpoint"),
-        ("bare.ckpt", "does not say which model"),
+        ("cut.ckpt", "is damaged, or is no checkpoint"),
+        ("bare.ckpt", "no transformers config"),
+        ("pointer.ckpt", "no checkpoint.*version https://git-lfs"),
+        ("gpt/model.safetensors", "Give its folder, gpt"),
         ("empty@step1", "only Hub models have revisions"),
     ],
 )
-def test_what_is_no_model_is_named(name, message):
+def test_what_is_no_model_is_named(save_gpt, name, message):
+    save_gpt("gpt")
+    Path("pointer.ckpt").write_text("version https://git-lfs.github.com/spec/v1")
     Path("empty").mkdir()
     torch.save({"state_dict": {}}, "bare.ckpt")
     Path("cut.ckpt").write_bytes(Path("bare.ckpt").read_bytes()[:100])

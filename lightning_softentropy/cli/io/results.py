@@ -4,9 +4,9 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ import pandas as pd
 
 from ...analysis.report import Report
 from ..console import UserError, note
-from .tables import write_csv, write_text
+from .outputs import OutputFolder
 
 FORMAT_VERSION = 2  # format 1 has the same files, with the plain keys as 0.1.0 defined them
 _MODEL_FACTS = ("model", "family", "run", "step", "parameters", "depth", "width", "max_length")
 _LABELS_AT_EACH_END = 20
+_SAVED = "models/*-" + "[0-9a-f]" * 8 + ".json"
+OLD_PREFIX = "0.1.0/"
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Result:
     max_length: int
     report: Report
     extreme_labels: list[dict[str, Any]]
+    format_version: int = FORMAT_VERSION
 
 
 # The rows that one result adds to each table.
@@ -58,25 +61,22 @@ class ResultFolder:
 
     def __init__(self, path: Path, settings: Mapping[str, Any], data: str) -> None:
         self.path = path
-        self.version = FORMAT_VERSION
+        self.files = OutputFolder(path)
         self._header: dict[str, Any] = {"format_version": FORMAT_VERSION, "data": data, "settings": dict(settings)}
-        if path.exists() and not path.is_dir():
-            raise UserError(f"--out {path} is a file. Give a folder.")
-        outputs = (*_TABLES, _MODEL_TABLE, "models/*.json", "figures/*.png")
         if (path / "settings.json").exists():
             self._check_settings()
-        elif taken := [file for pattern in outputs for file in path.glob(pattern)]:
+        elif self.num_saved():
             raise UserError(
-                f"{path} holds {taken[0].relative_to(path)}, which results could overwrite, and no settings.json to "
-                "say that it is one of them. Use another --out."
+                f"{path / 'models'} holds results, and there is no settings.json to say how they were measured. "
+                "Use another --out."
             )
+        self.files.check([*_TABLES, _MODEL_TABLE])
         path.mkdir(parents=True, exist_ok=True)
 
     def _check_settings(self) -> None:
         saved = _read_json(self.path / "settings.json")
         old, changes = saved.get("settings", {}), []
-        self.version = saved["format_version"]
-        if self.version == 1 and self._header["settings"]["scale"] is None and old.get("scale") == "100.0":
+        if saved["format_version"] == 1 and self._header["settings"]["scale"] is None and old.get("scale") == "100.0":
             old["scale"] = None  # the default of its time
         for key, value in self._header["settings"].items():
             if old.get(key) == value:
@@ -91,25 +91,19 @@ class ResultFolder:
                 "Use the same settings, or another --out."
             )
 
-    def check_can_add(self, model: str) -> None:
-        """Refuse to put today's values beside those of another definition."""
-        if self.version != FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} holds values of 0.1.0's definition, which those of {model} could not be compared with. "
-                "Measure all the models into another --out."
-            )
+    def check_can_save(self, models: Iterable[str]) -> None:
+        self.files.check(map(_file_name, models))
 
     def num_saved(self) -> int:
-        return len(list(self.path.glob("models/*.json")))
+        return len(list(self.path.glob(_SAVED)))
 
     def load(self, model: str) -> Result | None:
-        file = self._file(model)
+        file = self.path / _file_name(model)
         if not file.exists():
             return None
         self._check_settings()
         saved = _read_json(file)
         try:
-            del saved["format_version"]
             report = _replace(saved.pop("report"), lambda value: value is None, math.nan)
             report.pop("spreads", None)  # of format 1
             return Result(**saved, report=Report(**report))
@@ -118,33 +112,63 @@ class ResultFolder:
 
     def save(self, result: Result) -> None:
         try:  # another job may have claimed the folder since it was opened
-            with (self.path / "settings.json").open("x", encoding="utf-8") as file:
-                file.write(json.dumps(self._header, indent=2) + "\n")
+            self.files.create("settings.json", (json.dumps(self._header, indent=2) + "\n").encode())
         except FileExistsError:
             self._check_settings()
-        self.check_can_add(result.model)
-        saved = {"format_version": FORMAT_VERSION, **asdict(result)}
+        saved = {"format_version": result.format_version, **asdict(result)}
         saved = _replace(saved, lambda value: isinstance(value, float) and math.isnan(value), None)  # JSON has no NaN
-        write_text(json.dumps(saved) + "\n", self._file(result.model))
+        self.files.write(_file_name(result.model), (json.dumps(saved) + "\n").encode())
 
     def write_tables(self, results: Sequence[Result]) -> None:
+        newest = max(result.format_version for result in results)
+        results = [result if result.format_version == newest else _set_apart(result) for result in results]
         for name, rows_of in _TABLES.items():
             rows = [row for result in results for row in rows_of(result)]
-            write_csv(pd.DataFrame(rows or {"model": []}), self.path / name)
-        write_csv(model_table(results).reset_index(), self.path / _MODEL_TABLE)
+            self.files.write_table(name, pd.DataFrame(rows or {"model": []}))
+        self.files.write_table(_MODEL_TABLE, model_table(results).reset_index())
 
-    def _file(self, model: str) -> Path:
-        """A readable name, and a hash to keep apart the models whose names differ only in punctuation or case."""
-        stem = re.sub(r"[^A-Za-z0-9]+", "-", model)[-80:].strip("-")
-        digest = hashlib.sha256(model.encode(errors="backslashreplace")).hexdigest()[:8]
-        return self.path / "models" / f"{stem}-{digest}.json"
+
+def _file_name(model: str) -> str:
+    """A readable name, and a hash to keep apart the models whose names differ only in punctuation or case."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", model)[-80:].strip("-")
+    digest = hashlib.sha256(model.encode(errors="backslashreplace")).hexdigest()[:8]
+    return f"models/{stem}-{digest}.json"
+
+
+def of_newest_definition(results: Sequence[Result]) -> list[Result]:
+    """The results whose plain keys can be compared: all of them, unless only some are from 0.1.0."""
+    newest = max(result.format_version for result in results)
+    return [result for result in results if result.format_version == newest]
+
+
+def _set_apart(result: Result) -> Result:
+    """Rename the plain keys of a result of 0.1.0, so that no column mixes two definitions."""
+
+    def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+        same = ("set", "label", "count")
+        return {key if "plugin/" in key or key in same else OLD_PREFIX + key: value for key, value in values.items()}
+
+    report = replace(
+        result.report,
+        summary=renamed(result.report.summary),
+        stderr=renamed(result.report.stderr),
+        layers=list(map(renamed, result.report.layers)),
+        layer_stderr=list(map(renamed, result.report.layer_stderr)),
+    )
+    return replace(result, report=report, extreme_labels=list(map(renamed, result.extreme_labels)))
 
 
 def note_definition(folder: Path) -> None:
-    """Say so if a folder holds the values of 0.1.0."""
-    with suppress(OSError, UserError):  # a table of the user's own has no settings
-        if _read_json(folder / "settings.json")["format_version"] == 1:
+    """Say so if a folder holds values of 0.1.0."""
+    with suppress(OSError, UserError):  # a table of the user's own has no such files beside it
+        versions = {_read_json(file)["format_version"] for file in folder.glob(_SAVED)}
+        if versions == {1}:
             note(f"{folder} holds values of 0.1.0's definition, which depend on the width.")
+        elif 1 in versions:
+            note(
+                f"{folder} also holds results of 0.1.0's definition. In a table with newer ones, their plain keys "
+                f"start with {OLD_PREFIX}, and they are left out of the figures. The plugin/ keys can be compared."
+            )
 
 
 def model_table(results: Sequence[Result]) -> pd.DataFrame:

@@ -1,15 +1,13 @@
-"""Reading CSV files as people save them, and writing ones that are safe to open in a spreadsheet."""
+"""Reading CSV files as people save them, and marking text that a spreadsheet would run as a formula."""
 
 import csv
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
-import pandas as pd
-
 from ..console import UserError, quoted
+from .files import LONGEST_RECORD, read_lines
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
@@ -18,19 +16,8 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _FORMULA_START = r"(?='*[=+\-@\t\r])"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, whatever its line ends."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            first = file.readline()
-            if "\0" in first:  # UTF-16 without its mark is also valid UTF-8
-                raise UnicodeError
-            yield from chain([first], file)
-    except UnicodeError:
-        raise UserError(
-            f"{path} is not UTF-8 text. Unpack it if it is compressed, or save it as UTF-8 (in a spreadsheet: "
-            "'CSV UTF-8')."
-        ) from None
+class NoSuchTable(UserError):
+    """The file is empty, or lacks the column that was asked for."""
 
 
 def find_column(names: Sequence[str], wanted: Sequence[str]) -> int | None:
@@ -39,8 +26,10 @@ def find_column(names: Sequence[str], wanted: Sequence[str]) -> int | None:
     return next((folded.index(key) for name in wanted if (key := name.strip().casefold()) in folded), None)
 
 
-def missing_column(source: object, names: Sequence[str], wanted: Sequence[str], option: str) -> UserError:
-    return UserError(f"{source} has no column {wanted[0]!r}; it has {quoted(names)}. Name the right one with {option}.")
+def missing_column(source: object, names: Sequence[str], wanted: Sequence[str], option: str) -> NoSuchTable:
+    return NoSuchTable(
+        f"{source} has no column {wanted[0]!r}; it has {quoted(names)}. Name the right one with {option}."
+    )
 
 
 def read_rows(
@@ -53,7 +42,7 @@ def read_rows(
     Returns:
         The header, the wanted column's index, and a stream of (line number, cells) without the empty rows.
     """
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(LONGEST_RECORD)
     lines = read_lines(path)
     top = list(islice(lines, _HEADER_SEARCH_LINES))
     widest: list[str] = []
@@ -73,7 +62,7 @@ def read_rows(
             if number == 1 or not widest:
                 widest = max(widest, [name for name in header if name], key=len)
     if not widest:
-        raise UserError(f"{path} is empty.")
+        raise NoSuchTable(f"{path} is empty.")
     raise missing_column(path, widest, wanted, option)
 
 
@@ -125,40 +114,10 @@ def _cells(path: Path, lines: Iterator[str], separator: str, width: int, start: 
         raise UserError(f"{path}, line {number}: {error}. Quote the whole value and double the quotes in it.") from None
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Write a table without its index. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    safe = table.rename(columns=_escape)
-    for name in safe.select_dtypes(exclude="number"):
-        safe[name] = safe[name].map(_escape)
-    text = safe.to_csv(index=False, lineterminator="\n")
-    if re.search("[;\t\r]", text):  # pandas leaves these bare, and a spreadsheet may start a cell after one
-        text = safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    write_text(text, path)
-
-
-def check_ours(table: Path, first_columns: Sequence[str], beside: Sequence[Path] = ()) -> None:
-    """Refuse to overwrite a table with another header, or files that have no such table beside them."""
-    if table.exists():
-        is_ours = table.read_bytes().replace(b'"', b"").startswith(",".join(first_columns).encode() + b",")
-        others = [] if is_ours else [table]
-    else:
-        others = [file for file in beside if file.exists()]
-    if others:
-        raise UserError(f"{others[0]} was not written by this command, and would be overwritten. Use another --out.")
-
-
-def write_text(text: str, path: Path) -> None:
-    """Replace a file in one step, so that an interrupted command leaves the old one or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    partial.replace(path)
-
-
-def _escape(value: object) -> object:
+def escape(value: object) -> object:
     return re.sub("^" + _FORMULA_START, "'", value) if isinstance(value, str) else value
 
 
 def unescape(text: str) -> str:
-    """Remove the apostrophe that :func:`write_csv` puts before a formula."""
+    """Remove the apostrophe that :func:`escape` puts before a formula."""
     return re.sub("^'" + _FORMULA_START, "", text)
