@@ -8,6 +8,8 @@ import torch
 from scipy import stats
 
 from lightning_softentropy import StructureMonitor
+from lightning_softentropy.cli.console import UserError
+from lightning_softentropy.cli.io.histories import read_history
 from lightning_softentropy.cli.io.recipes import read_recipe
 from lightning_softentropy.reporting.comparison import differences, significant
 from lightning_softentropy.reporting.dashboard import Dashboard
@@ -71,10 +73,31 @@ def test_one_run_a_side_and_other_options_are_named(run, recipes, undrawn):
 def test_a_history_saved_from_a_spreadsheet_reads_the_same(recipes):
     file = next(Path().rglob("structure_history.csv"))
     expected = read_recipe(file.parent, "structure")
-    table = pd.read_csv(file, float_precision="round_trip").astype(float).rename(columns={"layer": "Layer"})
-    file.write_text("My run\n" + table.to_csv(sep=";", index=False) + ";;\n")
+    table = pd.read_csv(file, float_precision="round_trip").astype(float).rename(columns=str.title)
+    file.write_text("My run\n" + table.to_csv(sep=";", decimal=",", index=False) + ";;\n")
     for name, found in read_recipe(file.parent, "structure").items():
         pd.testing.assert_frame_equal(found.table, expected[name].table)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("5,1,#DIV/0!", "line 3, column 'entropy'"),
+        ("0,1,0.6", "line 3 repeats"),
+        (",1,0.6", "line 3 needs a whole number"),
+        ("1.5,1,0.6", "line 3 needs a whole number"),
+    ],
+)
+def test_a_bad_row_of_a_history_is_located(row, message):
+    Path("history.csv").write_text(f"step,layer,entropy\n0,1,0.5\n{row}")
+    with pytest.raises(UserError, match=message):
+        read_history(Path("history.csv"))
+
+
+def test_a_layer_that_is_nan_makes_the_mean_nan():
+    Path("history.csv").write_text("step,layer,entropy\n0,0,9\n0,1,0.5\n0,2,0.7\n5,1,\n5,2,0.7")
+    means = read_history(Path("history.csv"))["entropy"].xs("mean", level="layer")
+    assert means.tolist() == pytest.approx([0.6, np.nan], nan_ok=True)
 
 
 def test_event_files_alone_give_the_means(run, recipes, undrawn):

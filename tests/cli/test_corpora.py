@@ -50,6 +50,7 @@ def write(contents):
         ("a.csv", "text\nThe cat, sat\nA café\n"),
         ("a.tsv", "sentence\tlabel\rThe cat, sat\t1\rA café\t0\r"),
         ("a.jsonl", '{"Text": "The cat, sat"}\n\n{"Text": null}\n{"id": 1, "Text": "A caf\\u00e9"}'),
+        ("a.jsonl", '{"version": 1}\n{"text": "The cat, sat"}\n{"TEXT": "A café"}'),
         ("a", "\n" + JSON_LINES),
         ("a.00001", "\ufeff" + JSON_LINES),
         ("a", json.dumps([{"text": text} for text in TEXTS])),

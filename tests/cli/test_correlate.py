@@ -80,6 +80,7 @@ def test_unusable_input_gets_one_line(correlate, run):
         "model,QNLI\na,0.5\nb,-1200\n",
         "\ufeffMODEL ;QNLI;\r\na; 0.5;\r\n;;\r\nb;-1.2e3;\r\n",
         'GLUE results,\n,\n"QNLI","Model"\n"50%","a/"\n\n"\u2212120000%","b"',
+        "model;QNLI\na;0,500\nb;-1,2E+03",
         "sep=\t\nmodel\tQNLI\ra\t.5\r  \rb\t-1200.0\r",
     ],
 )
@@ -94,7 +95,8 @@ def test_scores_as_people_save_them(content):
         ("", "is empty"),
         ("model,QNLI\n", "no rows"),
         ("name,QNLI\na,1", "no column 'model'.*--model-column"),
-        ("model;QNLI;RTE\na;0,5;1\nb;0,6;2", "line 2, column 'QNLI': '0,5'.*decimal point"),
+        ("model;QNLI;RTE\na;1,500;1\nb;950;2", "line 2, column 'QNLI': '1,500'.*decimal point"),
+        ("model;QNLI\na;0,5\nb;1.200", "line 2, column 'QNLI': '0,5'.*decimal point"),
         ("model,QNLI\na,91.2%\nb,50", "line 2 has '91.2%' and line 3 has '50'"),
         ("model;steps\na;950\nb;5.000", "line 3.*may separate thousands"),
         ("model,QNLI\na,0,5", "line 2: 3 fields"),

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*("|$)|\s*\[\s*$')
 _STARTS_A_DOCUMENT = re.compile(r"\s*(\[|\{\s*$)")  # a list, or an object that is spread over lines
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _ROWS_AT_ONCE = 1024
+_RECORDS_SEARCHED = 100
 
 Place = str  # such as "a.csv, line 3"
 
@@ -48,15 +49,23 @@ def read_file(path: Path, columns: Sequence[str], tag_names: list[str]) -> Itera
 def read_records(
     records: Iterable[tuple[Place, Mapping[str, Any]]], columns: Sequence[str], source: object
 ) -> Iterator[Piece]:
-    """The texts of records whose first one shows which of ``columns`` holds them."""
+    """The texts of records. The first record that has one of ``columns`` decides which it is."""
+    records, top = iter(records), []
+    for place, record in islice(records, _RECORDS_SEARCHED):
+        top.append((place, record))
+        if find_column(list(record), columns) is not None:
+            break
+    if not top:
+        return
+    key = _text_column(list(dict.fromkeys(name for _, record in top for name in record)), columns, source)
+    yield from _checked((place, _field(record, key)) for place, record in chain(top, records))
 
-    def values() -> Iterator[tuple[Place, object]]:
-        key = None
-        for place, record in records:
-            key = key or _text_column(list(record), columns, source)
-            yield place, record.get(key)
 
-    return _checked(values())
+def _field(record: Mapping[str, Any], key: str) -> object:
+    if key in record:
+        return record[key]
+    index = find_column(list(record), [key])  # in another letter case
+    return None if index is None else list(record.values())[index]
 
 
 def _checked(values: Iterable[tuple[Place, object]]) -> Iterator[Piece]:

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ...analysis.report import DEFINITION
 from ...reporting.comparison import MEAN
 from ...reporting.history_file import JOB_SUFFIX, SUFFIX
 from ...tracking.jobs import Job
 from ..console import UserError, first_line, quoted
 from .events import read_runs
-from .tables import read_rows
+from .histories import read_history
 
-_INDEX = ["step", "layer"]
 _OPTIONS = (
     "labels context num_tokens submodule decoder layers num_points scale subspace_dim seed points num_draws min_count"
 )
@@ -37,12 +35,10 @@ def read_recipe(folder: Path, prefix: str) -> dict[str, Run]:
     latest: dict[str, tuple[Job, Path]] = {}
     for note in sorted(folder.rglob(f"{stem}{JOB_SUFFIX}*")):
         history = note.with_name(note.name.replace(JOB_SUFFIX, SUFFIX))
-        job = _read(note, lambda path: Job.from_json(path.read_text(encoding="utf-8")))
+        job = _read_job(note)
         if history.exists() and (job.run not in latest or job.started > latest[job.run][0].started):
             latest[job.run] = (job, history)
-    runs = {
-        str(path).removesuffix(f"/{stem}{SUFFIX}"): Run(job, _read(path, _history)) for job, path in latest.values()
-    }
+    runs = {str(path).removesuffix(f"/{stem}{SUFFIX}"): Run(job, read_history(path)) for job, path in latest.values()}
     if not runs or any(not any(file.parent.glob(f"{stem}{SUFFIX}")) for file in folder.rglob("*tfevents*")):
         for name, table in read_runs([folder], prefix).items():
             if (job := table.attrs["job"]).run not in latest:
@@ -52,31 +48,11 @@ def read_recipe(folder: Path, prefix: str) -> dict[str, Run]:
     return runs
 
 
-def _read(path: Path, read: Any) -> Any:
+def _read_job(path: Path) -> Job:
     try:
-        return read(path)
+        return Job.from_json(path.read_text(encoding="utf-8-sig"))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not as the monitor wrote it: {first_line(error)}") from None
-
-
-def _history(path: Path) -> pd.DataFrame:
-    header, _, rows = read_rows(path, ["step"], "the header step")
-    table = pd.DataFrame(
-        [cells for _, cells in rows], columns=[name.lower() if name.lower() in _INDEX else name for name in header]
-    )
-    table = table.drop(columns="", errors="ignore").replace("", "nan")
-    table["step"] = pd.to_numeric(table["step"]).astype(int)
-    if table["layer"].str.fullmatch(r"\d+\.0").all():  # as a spreadsheet may write whole numbers
-        table["layer"] = table["layer"].str.removesuffix(".0")
-    table = table.set_index(_INDEX).astype(float)
-    if table.empty or "entropy" not in table:
-        raise ValueError("it has no values of entropy.")
-    if "definition" in table:
-        table = table[table.pop("definition") == DEFINITION]
-    layers = table.index.get_level_values("layer")
-    counted = table[layers != "0"] if (layers != "0").any() else table
-    mean = counted.groupby("step").mean(skipna=False).assign(layer=MEAN).set_index("layer", append=True)
-    return pd.concat([mean, table])
 
 
 def unlike(jobs: Mapping[str, Job], with_models: bool) -> list[str]:
