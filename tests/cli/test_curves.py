@@ -6,11 +6,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import typer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_softentropy import StructureMonitor
+from lightning_softentropy.cli import app
 from lightning_softentropy.cli.io.events import read_runs
 from tests import zoo
 
@@ -73,7 +75,7 @@ def test_resumed_jobs_join_their_own_runs_and_fresh_ones_stay_apart(run, undrawn
         return dict(log.curve()[:-1])
 
     first, second, late = job(0, 8), job(1, 8), job(2, 12, validation=False)
-    rest = job(0, 12, ckpt_path="seed0/step=6.ckpt", weights_only=True)
+    rest = job(0, 12, ckpt_path="seed0/step=6.ckpt")
     assert min(late) > 0 and first[8] != rest[8]
     curves = [table["entropy"].to_dict() for table in read_runs([Path("logs")], "structure").values()]
     assert curves == [pytest.approx(curve) for curve in (first | rest, second, late)]
@@ -138,3 +140,11 @@ def test_unusable_logs_get_one_line(run, undrawn):
     assert "at least two steps" in run("curves", "once").error
     assert "--prefix" in run("curves", "teacher").error
     assert run("curves", "teacher", "--prefix", "teacher").code == 0
+
+
+def test_the_manual_lists_every_option_under_its_command():
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    for name, command in typer.main.get_command(app).commands.items():
+        section = manual.split(f"\n## {name}\n")[1].split("\n## ")[0]
+        options = {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+        assert set(re.findall(r"^\| `(--[\w-]+)`", section, re.MULTILINE)) == options
