@@ -85,7 +85,7 @@ def test_a_history_saved_from_a_spreadsheet_reads_the_same(recipes):
         ("5,1,#DIV/0!", "line 3, column 'entropy'"),
         ("0,1,0.6", "line 3 repeats"),
         (",1,0.6", "line 3 needs a whole number"),
-        ("1.5,1,0.6", "line 3 needs a whole number"),
+        ("1.000,1,0.6", "line 3 needs a whole number"),
     ],
 )
 def test_a_bad_row_of_a_history_is_located(row, message):

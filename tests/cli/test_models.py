@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import BertConfig, BertForMaskedLM
+from transformers import BertConfig, BertForMaskedLM, Trainer, TrainingArguments
 
 from lightning_softentropy.cli.console import UserError
 from lightning_softentropy.cli.io.models import find_models, load_model, load_tokenizer
@@ -65,6 +65,23 @@ def test_a_trainers_folder_gives_its_checkpoints_and_then_its_final_model(save_g
         found = [(source.name, source.step) for source in sources]
         assert found == [("runs/a/checkpoint-5", 5), ("runs/a/checkpoint-10", 10), ("runs/a", step)]
     assert_same_states(load_model(sources[-1]), final)
+
+
+def test_a_folder_that_a_real_trainer_wrote(make_gpt, make_tokenizer):
+    options = {"max_steps": 4, "save_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 16
+    trainer = Trainer(
+        make_gpt(), TrainingArguments("run", **options), train_dataset=rows, processing_class=make_tokenizer()
+    )
+    trainer.train()
+    trainer.save_model()
+    sources = find_models("run")
+    assert [(source.name, source.step) for source in sources] == [
+        ("run/checkpoint-2", 2),
+        ("run/checkpoint-4", 4),
+        ("run", 4),
+    ]
+    assert_same_states(load_model(sources[-1]), trainer.model.eval())
 
 
 def test_a_config_without_weights_is_no_final_model(save_gpt, make_gpt):

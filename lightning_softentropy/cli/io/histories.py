@@ -35,17 +35,20 @@ def _table(path: Path) -> pd.DataFrame:
         cells = {number: row[index] for number, row in rows.items()}
         if name in table:
             raise UserError(f"{path} has two columns named {name!r}. Remove one.")
-        if name == "layer":
-            table[name] = pd.Series(cells).str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)  # a spreadsheet's 2.0
+        if name in _INDEX:  # a spreadsheet may write 2 as 2.0, but 2.000 may be two thousand
+            table[name] = pd.Series(cells).str.replace(r"^(\d+)[.,]00?$", r"\1", regex=True)
         elif name:
             table[name] = pd.Series(parse_column(path, name, cells), index=table.index, dtype=float)
 
-    # An empty step is NaN, which leaves a remainder too.
-    if (is_unplaced := (table["step"] % 1 != 0) | (table["layer"] == "")).any():
-        raise UserError(f"{path}, line {is_unplaced.idxmax()} needs a whole number as its step, and a layer.")
+    if (is_unplaced := ~table["step"].str.fullmatch("[0-9]{1,18}") | (table["layer"] == "")).any():
+        raise UserError(
+            f"{path}, line {is_unplaced.idxmax()} needs a whole number as its step, with no thousands separator, "
+            "and a layer."
+        )
+    table = table.astype({"step": "int64"})
     if (is_repeat := table.duplicated(_INDEX)).any():
         raise UserError(f"{path}, line {is_repeat.idxmax()} repeats the step and layer of an earlier line.")
-    return table.astype({"step": int}).set_index(_INDEX)
+    return table.set_index(_INDEX)
 
 
 def _key(title: str) -> str:

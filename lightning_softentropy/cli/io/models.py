@@ -4,6 +4,7 @@ import filecmp
 import os
 import pickle
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -189,8 +190,15 @@ def load_tokenizer(source: Source, name: str | None = None, *, trust_remote_code
     return tokenizer
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
 def _load_error(name: str, what: str, location: str, error: Exception, code: str = "") -> UserError:
-    if isinstance(error, pickle.UnpicklingError):
+    # transformers 4 raises its own error while it handles that of pickle.
+    if any(isinstance(cause, pickle.UnpicklingError) for cause in _causes(error)):
         return UserError(
             f"{name} holds pickled objects, which could run code, or is damaged. If you trust it, pass --allow-pickle."
         )
