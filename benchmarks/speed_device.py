@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from speed_training import start_monitor
 from timing import table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -91,8 +92,7 @@ def count(config, shape, options, ids):
     measurement.wait_for = lambda _: device.counts.update(["syncs"])  # on a GPU, it waits for all copies at once
     measurement.unwatched = nullcontext  # which would hide its work from this mode too
     with device, warnings.catch_warnings(action="ignore"):  # random values give findings
-        monitor.attach(model, torch.optim.SGD(model.parameters(), 0), None)
-        monitor._attached._take_calls()
+        start_monitor(monitor, model, None)
         tracker = monitor.tracker
         tracker.findings = []
         tracker._diagnosis._is_causal = True  # which the first measurement finds out, from values
@@ -100,7 +100,6 @@ def count(config, shape, options, ids):
         device.counts.clear()
         assert tracker.measure(1) is not None
         counts, passes = device.counts.copy(), len(tracker.source.current.passes)
-        monitor.close()
     return counts["operations"], counts["syncs"], passes
 
 

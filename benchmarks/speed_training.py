@@ -1,6 +1,5 @@
 """The monitor, the regulariser and ``analyze``, beside a training step and the bare backbone."""
 
-import statistics
 import sys
 import tempfile
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import torch
 from timing import clock, duration, in_turn, megabytes, peak_bytes, table
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, BertConfig, GPT2Config, LlamaConfig
 
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
 from lightning_softentropy.reporting.dashboard import DRAWING_SHARE
@@ -18,7 +17,7 @@ import bert
 import gpt
 
 STEPS, STEP_TOKENS, PROBE_TOKENS = 10_000, 4096, 16384
-MODELS = ("gpt-example", "bert-example", "bert-base", "1b")
+MODELS = ("gpt-example", "bert-example", "distilgpt2", "bert-base", "1b")
 
 
 def build(name, ids, device):
@@ -32,6 +31,8 @@ def build(name, ids, device):
         if name == "1b":
             sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
             model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, pad_token_id=None))
+        elif name == "distilgpt2":
+            model = AutoModelForCausalLM.from_config(GPT2Config(n_layer=6))
         else:
             model = AutoModelForMaskedLM.from_config(BertConfig(pad_token_id=None))
         model, loss, length = model.to(device), lambda batch: model(**batch).loss, 128
@@ -73,43 +74,54 @@ def added_by_regularizer(model, ids, layers, device):
     return seconds
 
 
+def start_monitor(monitor, model, where):
+    """Attach a monitor, and have it set up and measure step 0."""
+    monitor.attach(model, torch.optim.SGD(model.parameters(), 0), where)
+    monitor._attached._take_calls()
+
+
+def between_measurements(monitor, device):
+    """Time all that an attached monitor does in a step that is not due: the two hooks on the optimiser."""
+    steps = monitor._attached.steps
+
+    def work():
+        for _ in range(100):
+            steps.count = 1000
+            steps._on_before()
+            steps._on_after()
+
+    return in_turn({"work": work}, device, seconds=0.2)["work"] / 100
+
+
 def measure_model(name, args, folder):
     device = args.device
     model, loss, batches = build(name, args.ids, device)
     step = partial(train_step, loss, torch.optim.AdamW(model.parameters(), 1e-5), batches[0])
     step()
-    monitor, idle = StructureMonitor(batches), torch.optim.SGD(model.parameters(), 0)
+    monitor = StructureMonitor(batches)
     tracker = monitor.tracker
     start = clock(device)
-    monitor.attach(model, idle, f"{folder}/{name}")
-    monitor._attached._take_calls()  # the set-up and the measurement of step 0
+    start_monitor(monitor, model, f"{folder}/{name}")
     first = clock(device) - start
     steps = iter(range(1, 10**9))
-
-    drawings = []
-
-    def with_pictures():
-        tracker.measure(next(steps))
-        start = clock(device)
-        tracker.draw()
-        drawings.append(clock(device) - start)
 
     rivals = {
         "step": step,
         "backbone": partial(backbone, model, batches),
-        "measurement": with_pictures,
+        "measurement": lambda: tracker.measure(next(steps)),
+        "pictures": tracker.draw,
         "analyze": partial(analyze, model, batches),
         "subspaces": partial(analyze, model, batches, subspace_dim=32),
     }
     times = in_turn(rivals, device, seconds=float("inf"), most=args.repeats + 1 if "example" not in name else 8)
     later = sum(map(tracker.due, range(1, STEPS + 1)))
-    times["pictures"] = statistics.median(drawings)
     drawing = min(later * times["pictures"], DRAWING_SHARE * STEPS * times["step"] + times["pictures"])
-    times["monitor"] = first + later * (times["measurement"] - times["pictures"]) + drawing
+    times["monitor"] = first + later * times["measurement"] + drawing
+    times["between"] = between_measurements(monitor, device)
     depth = len(tracker.last.layers) - 1
     times["one layer"] = added_by_regularizer(model, batches[0], [-1], device)
     times["all layers"] = added_by_regularizer(model, batches[0], list(range(1, depth + 1)), device)
-    memory = [peak_bytes(work, device) for work in (lambda: tracker.measure(next(steps)), step)]
+    memory = [peak_bytes(rivals[work], device) for work in ("measurement", "step")]
     return times, memory
 
 
@@ -124,13 +136,14 @@ def training(args):
     line(f"Training step, {STEP_TOKENS:,} tokens", lambda t, _: duration(t["step"]))
     line(f"Backbone forward, {PROBE_TOKENS:,} tokens", lambda t, _: duration(t["backbone"]))
     for title, key in [
-        ("Measurement with pictures", "measurement"),
+        ("A measurement with its findings", "measurement"),
         ("`analyze`", "analyze"),
         ("`analyze`, both views", "subspaces"),
     ]:
         line(f"{title}, over the backbone", lambda t, _, key=key: f"{t[key] / t['backbone']:.2f}x")
     line("Drawing and writing the pictures", lambda t, _: duration(t["pictures"]))
     line(f"Monitor, share of {STEPS:,} steps", lambda t, _: f"{t['monitor'] / t['step'] / STEPS:.2%}")
+    line("An attached monitor between measurements", lambda t, _: f"{1e6 * t['between']:.1f} µs a step")
     for key in ("one layer", "all layers"):
         line(f"Regulariser on {key}, share of a step", lambda t, _, key=key: f"{t[key] / t['step']:.2%}")
     line("Peak memory of a measurement", lambda _, memory: megabytes(memory[0]))

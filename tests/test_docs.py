@@ -2,19 +2,17 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
-import shlex
-from functools import partialmethod
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Unpack, get_args, get_origin
 
 import lightning as L
 import pytest
-import typer
 
 import lightning_softentropy
-from lightning_softentropy.cli import app
 from tests import zoo
 
 ROOT = Path(__file__).parents[1]
@@ -25,11 +23,13 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.filterwarnings("ignore:StructureMonitor.*can read the token")  # the tutorial's broken run
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument is set")
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page, "python")], ids=lambda page: page.name)
 def test_python_snippets_run(page, monkeypatch):
-    short = partialmethod(L.Trainer.__init__, max_steps=2, accelerator="cpu", enable_progress_bar=False)
-    monkeypatch.setattr(L.Trainer, "__init__", short)
+    build = L.Trainer.__init__
+    short = {"max_steps": 2, "accelerator": "cpu", "enable_progress_bar": False}
+    monkeypatch.setattr(L.Trainer, "__init__", lambda self, **options: build(self, **options | short))
     names = {
         "module": zoo.LM(),
         "model": zoo.tiny(),
@@ -59,10 +59,38 @@ def test_docstring_examples():
     assert sum(result.attempted for result in results) > 10 and not any(result.failed for result in results)
 
 
-def test_commands_that_need_downloads_at_least_parse():
-    blocks = "".join(block for page in PAGES for block in snippets(page, "sh")).replace("\\\n", " ")
-    lines = [shlex.split(line, comments=True) for line in blocks.splitlines() if line.startswith("softentropy ")]
-    commands = typer.main.get_command(app).commands
-    assert len(lines) > 5
-    for _, name, *arguments in lines:
-        assert commands[name].make_context(name, arguments).params
+def arguments(thing):
+    """The names of a function's or class's arguments, with those behind an ``**options``."""
+    names = []
+    for name, parameter in inspect.signature(thing).parameters.items():
+        if parameter.kind is not parameter.VAR_KEYWORD:
+            names.append(name)
+        elif get_origin(parameter.annotation) is Unpack:
+            names += get_args(parameter.annotation)[0].__annotations__
+    return names
+
+
+def public_things():
+    things = {name: getattr(lightning_softentropy, name) for name in lightning_softentropy.__all__}
+    functional = things.pop("functional")
+    return things | {name: getattr(functional, name) for name in functional.__all__}
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    quoted = " ".join(re.findall("`(.*?)`", (ROOT / "docs/reference.md").read_text(encoding="utf-8")))
+    names = {word for name, thing in public_things().items() if callable(thing) for word in (name, *arguments(thing))}
+    assert len(names) > 60 and not names - set(re.findall(r"\w+", quoted))
+
+
+@pytest.mark.parametrize("name", ["StructureMonitor", "EntropyRegularizer", "SoftEntropyLoss"])
+def test_help_lists_every_option(name):
+    thing = public_things()[name]
+    assert set(re.findall(r"^ +(\w+): ", thing.__doc__, re.MULTILINE)) == set(arguments(thing))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_headings_exist(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text(encoding="utf-8")):
+        text = (page.parent / target if target else page).read_text(encoding="utf-8")
+        headings = re.findall("^#+ (.*)", text, re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -137,6 +137,15 @@ def test_the_assignments_that_the_first_release_saved_give_both_forms():
     assert_values(metric.compute(), F.information_structure(z, labels, mask), 1e-3)
 
 
+def test_a_state_of_the_first_release_keeps_that_releases_higher_cap():
+    metric = InformationStructure(16)
+    metric.persistent(True)
+    state = metric.state_dict()
+    assert metric.max_positions < 10**6
+    metric.load_state_dict({("assignments" if name == "cosines" else name): value for name, value in state.items()})
+    assert metric.max_positions == 2**27 // 50
+
+
 def test_a_fixed_text_must_be_given_whole():
     metric = FixedTextStructure(16, {"token": torch.arange(10) // 2})
     metric.update(torch.randn(6, 16))

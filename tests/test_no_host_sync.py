@@ -32,6 +32,7 @@ def test_updates_and_the_loss(batch, dtype, options):
         entropy.update(z, mask)
         structure.update(z, F.ngram_labels(ids, mask), mask)
     SoftEntropyLoss(target=0.5, **options)(z, mask).backward()
+    SoftEntropyLoss()(z, mask).backward()
     assert entropy.total.is_meta and structure.cosines[0].is_meta and z.grad.shape == z.shape
 
 

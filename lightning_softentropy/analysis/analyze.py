@@ -41,8 +41,7 @@ def analyze(
     Args:
         model: A transformers model, a plain one, or a module that holds one. It runs on its own device.
         batches: Mappings, tuples or tensors. They are all read, and kept on the CPU, before the layers run.
-        labels: See :class:`~lightning_softentropy.analysis.options.Settings`, as for ``layers``, ``forward_fn`` and
-            ``options``.
+        labels: See :class:`StructureMonitor`, as for ``layers``, ``forward_fn`` and ``options``.
         num_tokens: Stop reading after this many positions of text.
         fabric: A Lightning Fabric whose processes all make this call and share the work. They may pass the same
             batches, or each its own part.

@@ -34,21 +34,7 @@ class MeasureOptions(ModelOptions, total=False):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings(Estimator):
-    """The options of a measurement. Here ``subspace_dim`` adds a view beside the layer view.
-
-    Args:
-        labels: Names of n-gram sets or of batch keys, or ``{name: batch key, tuple index or function of the batch}``.
-        layers: Indexes as in transformers' ``hidden_states``, module names, or patterns with ``*``. Default: all.
-        forward_fn: ``(module, batch)``: runs the model. It may return a list of hidden states.
-        submodule: The model to measure, in a module that holds several.
-        decoder: Measure the decoder of an encoder-decoder model.
-        pad_token_id: The padding token, where neither a mask nor the model names it.
-        context: Whether an n-gram is a token with those before it (``"left"``) or after it (``"right"``).
-        num_draws: Sets of points that the layer view averages.
-        min_count: Labels seen less often stay out of variation and regularity.
-        geometry: Also give ``mean_cosine`` and ``effective_rank``.
-        memory_budget: The most bytes that the tables may take.
-    """
+    """The options of a measurement, which ``StructureMonitor`` describes. ``subspace_dim`` adds a second view."""
 
     labels: Labels = NGRAMS
     layers: Layers | None = None

@@ -35,11 +35,29 @@ class StructureMonitor(Callback):
 
     Args:
         probe: Any iterable of batches. Default: the validation data, or else the first training batches as they pass.
-        labels: See :class:`~lightning_softentropy.analysis.options.Settings`, as for ``layers``, ``forward_fn`` and
-            ``options``.
+        labels: What the states are compared with: names of n-gram sets or of batch keys, or
+            ``{name: batch key, tuple index or function of the batch}``. Default: token, bigram and trigram.
         num_tokens: Positions of text in the probe.
         every_n_train_steps: The interval, in optimiser steps.
+        layers: Indexes as in transformers' ``hidden_states``, module names, or patterns with ``*``. Default: all.
+        forward_fn: ``(module, batch)``: runs the model in place of the step. It may return a list of hidden states.
         prefix: The group of the logged values. Two monitors need different ones.
+
+    Keyword Args:
+        submodule: The model to measure, in a module that holds several.
+        decoder: Measure the decoder of an encoder-decoder model. Default: False.
+        pad_token_id: The padding token, where neither a mask nor the model names it.
+        geometry: Also give ``mean_cosine`` and ``effective_rank``. Default: False.
+        subspace_dim: Also measure slices of this width, under ``subspace/`` keys.
+        context: Whether an n-gram is a token with those before it (``"left"``, the default) or after it (``"right"``).
+        min_count: Labels seen less often stay out of variation and regularity. Default: 1.
+        memory_budget: The most bytes that a measurement's tables and temporaries may take. Default: 10**9.
+        num_points: Random directions to which the states are assigned. Default: 50.
+        num_draws: Sets of points that are averaged. Default: 4.
+        scale: How sharp the assignment is: a number, ``"calibrated"`` or ``math.inf``. Default: calibrated for the
+            plain keys, and 100 for the paper's.
+        seed: Seed of the points and the shuffles. Default: 0.
+        points: Your own points, as ``functional.sample_points`` gives them.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.overrides import wrap_torch_function
 
 from .assignments import cosine_tiles
 from .numerics import product, ratio, sum_dtype, working_dtype
@@ -38,6 +39,8 @@ class Crowding(NamedTuple):
         return cls(mean[:, 0], normalize(torch.cat([mean, leaning, random[:, num_leaning + 1 :]], 1), dim=0))
 
 
+# As one operation, so that whoever traces a training step does not take its masked copy of z for a hidden state.
+@wrap_torch_function(lambda z, mask, random: (z,))
 @torch.no_grad()
 def moments_along(z: Tensor, mask: Tensor | None, random: Tensor) -> Tensor:
     """Return ``[U^T 1, U^T U G]`` for ``(positions, dim)`` vectors, above a last row that holds their number.

@@ -14,7 +14,7 @@ from .descriptions import PICTURES, describe
 from .history_file import HistoryFile
 from .loggers import Sink, tagged
 
-DRAWING_SHARE = 0.002  # of the run's time
+DRAWING_SHARE = 0.001  # of the run's time
 
 
 class Dashboard:

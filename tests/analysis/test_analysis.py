@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+from itertools import accumulate
 
 import lightning as L
 import pytest
@@ -10,6 +11,10 @@ from torch import nn
 from lightning_softentropy import Report, analyze
 from lightning_softentropy import functional as F
 from lightning_softentropy.analysis import measurement
+from lightning_softentropy.analysis.analyze import runtime_of
+from lightning_softentropy.analysis.options import Settings
+from lightning_softentropy.analysis.probe import Probe
+from lightning_softentropy.capture.batches import Batch
 from lightning_softentropy.reporting.figures import pixels
 from tests import zoo
 from tests.ranks import on_ranks
@@ -87,6 +92,35 @@ def test_a_memory_budget_holds_and_costs_little_accuracy(monkeypatch):
     assert len(sizes) > 1 and max(sizes) <= budget
     assert sampled.summary != exact.summary
     assert_values(sampled.summary, exact.summary, 0.005)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 0, 2, 1]])
+def test_layers_that_share_a_metric_have_the_values_that_they_have_alone(order):
+    ids = zipf((12, 64), 40)
+    states = [contextual(ids, width) for width in (16, 16, 32, 16)]
+    batches = [(ids[rows], *(z[rows] for z in states)) for rows in (slice(0, 5), slice(5, 12))]
+    options = {"forward_fn": lambda _, batch: list(batch[1:]), "subspace_dim": 8, "geometry": True}
+    together = analyze(nn.Identity(), batches, layers=order, **options)
+    for name, values in zip(together.layer_names, together.layers, strict=True):
+        assert_values(values, analyze(nn.Identity(), batches, layers=[int(name)], **options).layers[0])
+
+
+def test_tables_and_temporaries_together_stay_within_the_budget():
+    ids = zipf((64, 256), 2000)
+    batches = [(ids, contextual(ids, 32))]
+    probe = Probe(
+        runtime_of(nn.Identity()),
+        Settings(forward_fn=lambda _, batch: [batch[1]] * 2, subspace_dim=4, memory_budget=30_000_000),
+        lambda _: [],
+        None,
+    )
+    probe.extend(map(Batch, batches))
+    measure = measurement.Measurement(probe)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        measure()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    assert 15_000_000 < peak <= 30_000_000 + batches[0][1].nbytes
 
 
 def test_reads_a_stream_once_and_no_further_than_asked():

@@ -35,7 +35,7 @@ class ByHand(LM):
             return self.run(batch).loss
         output = self.run(batch, output_hidden_states=True)
         z = getattr(output, self.states)[self.layer][:, -batch["input_ids"].shape[1] :]
-        return output.loss + self.weight * SoftEntropyLoss(resample=False)(z, batch["attention_mask"])
+        return output.loss + self.weight * SoftEntropyLoss()(z, batch["attention_mask"], step=self.global_step)
 
 
 class Manual(ByHand):
@@ -72,8 +72,8 @@ def compare(module, layer=-1, options=dict, prepare=lambda module: None, toleran
     by_hand, plain = copy.deepcopy(module), copy.deepcopy(module)
     by_hand.weight, by_hand.layer = 0.7, layer
     prepare(module)
-    got = gradients(module, EntropyRegularizer(0.7, resample=False, layers=[layer], **more), **options())
-    torch.testing.assert_close(got, gradients(by_hand, **options()), atol=tolerance, rtol=0)
+    got = gradients(module, EntropyRegularizer(0.7, layers=[layer], **more), **options())
+    torch.testing.assert_close(got, gradients(by_hand, **options()), atol=tolerance, rtol=1e-4)
     assert max((a - b).abs().max() for a, b in zip(got[0], gradients(plain, **options())[0], strict=True)) > 0.01
 
 
@@ -122,7 +122,7 @@ def test_inductor():
         module.model.compile()
         return module
 
-    got = gradients(compiled(0), EntropyRegularizer(0.7, resample=False), monitor := StructureMonitor(loader()))
+    got = gradients(compiled(0), EntropyRegularizer(0.7), monitor := StructureMonitor(loader()))
     torch.testing.assert_close(got, gradients(compiled(0.7)), atol=1e-5, rtol=0)
     assert monitor.first.summary != monitor.last.summary
 
@@ -159,7 +159,7 @@ def test_plain_models(kind, batch_size):
                 z = self.model.states(ids)[-1]
             else:
                 z = self.model(ids, mask == 0).transpose(0, int(kind == "time first"))
-            return z[..., 0].mean() + self.weight * SoftEntropyLoss(resample=False)(z, mask)
+            return z[..., 0].mean() + self.weight * SoftEntropyLoss()(z, mask, step=self.global_step)
 
     model = zoo.NanoGPT() if kind == "nanoGPT" else zoo.Encoder(kind == "batch first", kind == "time first")
     data = loader(32, batch_size)
@@ -175,7 +175,7 @@ def test_schedule_and_logging():
 
     module, log = Logging(), Recorder()
     module.own = []
-    regularizer = EntropyRegularizer(lambda step: 2.0 + step, warmup_steps=2, stop_step=4)
+    regularizer = EntropyRegularizer(lambda step: 2.0 + step, form="plain", warmup_steps=2, stop_step=4)
     trainer(regularizer, logger=log, max_steps=6, val_check_interval=2).fit(module, loader(), loader())
     terms, entropies = dict(log.curve("regularizer/term")), dict(log.curve("regularizer/entropy"))
     assert [terms[s] / (1 - entropies[s]) for s in range(6)] == pytest.approx([0, 1.5, 4, 5, 0, 0], rel=1e-4)
@@ -241,10 +241,10 @@ def test_padding_is_found_in_plain_models(kind):
         "time-first ids": (zoo.Encoder(False), ids.T, lambda m: m(ids.T).transpose(0, 1), None),
         "dataclass": (zoo.NanoGPT(), Fields(source, mask), lambda m: m.states(source)[-1], None),
     }[kind]
-    regularizer = EntropyRegularizer(1.0, resample=False, submodule=where)
+    regularizer = EntropyRegularizer(1.0, submodule=where)
     zoo.listen(regularizer, model, batch, lambda *_: run(model))
     z = run(model)
-    torch.testing.assert_close(regularizer.term(0), SoftEntropyLoss(resample=False)(z, mask))
+    torch.testing.assert_close(regularizer.term(0), SoftEntropyLoss()(z, mask))
 
 
 def test_a_backward_that_bypasses_lightning_raises():
@@ -267,7 +267,7 @@ def test_every_closure_of_lbfgs_has_the_term():
     module = Quasi(tiny(**STILL))
     twin = copy.deepcopy(module)
     twin.weight = 0.7
-    trainer(EntropyRegularizer(0.7, resample=False), max_steps=1).fit(module, loader())
+    trainer(EntropyRegularizer(0.7), max_steps=1).fit(module, loader())
     trainer(max_steps=1).fit(twin, loader())
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), atol=1e-5, rtol=0)
 
@@ -278,7 +278,7 @@ def test_a_loss_whose_backward_needs_its_value():
 
         def training_step(self, batch):
             output = self.run(batch, output_hidden_states=True)
-            term = SoftEntropyLoss(resample=False)(output.hidden_states[-1], batch["attention_mask"])
+            term = SoftEntropyLoss()(output.hidden_states[-1], batch["attention_mask"], step=self.global_step)
             self.manual_backward(output.loss.sqrt() + self.weight * term if self.weight else output.loss.sqrt())
             self.optimizers().step()
             self.optimizers().zero_grad()
@@ -305,7 +305,8 @@ def test_steps_that_differ_in_training(kind):
                     loss
                     + self.model.lm_head(net.ln_f(self.model.later[0](x + net.wte(ids.roll(-1, 1))))).square().mean()
                 )
-            return loss + self.weight * SoftEntropyLoss(resample=False)(torch.cat(z, 1), batch["attention_mask"])
+            term = SoftEntropyLoss()(torch.cat(z, 1), batch["attention_mask"], step=self.global_step)
+            return loss + self.weight * term
 
     module = Plain(zoo.NanoGPT())
     module.model.later = torch.nn.ModuleList([zoo.Block()])

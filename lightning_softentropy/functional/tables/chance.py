@@ -46,9 +46,10 @@ class Evidence:
         assert level.parent is not None
         n = level.counts[kept].astype(float)
         repeated = n > 1
-        m = np.zeros(len(level.counts))
-        m[level.ids] = level.parent.counts[level.parent.ids]
-        a = repeated * (m[kept] - n) / np.maximum(m[kept] - 1, 1)
+        parents = np.zeros(len(level.counts), dtype=level.ids.dtype)
+        parents[level.ids] = level.parent.ids
+        m = level.parent.counts[parents[kept]]
+        a = repeated * (m - n) / np.maximum(m - 1, 1)
         u = np.count_nonzero(level.counts == 1) / max(a.sum(), 1)
         repeats = np.maximum(level.occurrences[kept] - 1, 0)
         in_variation = repeated & (n >= min_count)

@@ -33,6 +33,11 @@ class Level:
     seed: int = 0  # the root's
     children: "list[Level]" = field(default_factory=list)
 
+    def release(self) -> None:
+        """Give up the arrays, once nothing more will be read of this level."""
+        self.order = self.ids = self.counts = np.zeros(0, dtype=np.int64)
+        self.children = []
+
     @property
     def root(self) -> "Level":
         return self if self.parent is None else self.parent.root
@@ -42,20 +47,19 @@ class Level:
         for child in self.children:
             if child.sequences is sequences and child.column is not None and np.array_equal(child.column, column):
                 return child
-        values = column[self.order]
+        values = column.take(self.order)
         low, high = (int(values.min()), int(values.max())) if len(values) else (0, 0)
         if (high - low + 1) * len(self.counts) >= 2**63:  # the joint key would overflow, so use the values' ranks
             values, low, high = np.unique(values, return_inverse=True)[1], 0, len(values)
-        keys, moved = stable_sort(self.ids * (high - low + 1) + (values - low))
+        keys, moved = stable_sort(self.ids.astype(np.int64) * (high - low + 1) + (values - low))
         counts = _run_lengths(keys)
-        self.children.append(
-            Level(self.order[moved], np.arange(len(counts)).repeat(counts), counts, self, column, sequences)
-        )
+        ids = np.arange(len(counts), dtype=self.ids.dtype).repeat(counts)
+        self.children.append(Level(self.order.take(moved), ids, counts, self, column, sequences))
         return self.children[-1]
 
     def restricted(self, counted: Array, parent: "Level | None") -> "Level":
         """Return this level with only the ``counted`` positions, below ``parent``. Groups keep their numbers."""
-        keep = counted[self.order]
+        keep = counted.take(self.order)
         ids = self.ids[keep]
         counts = np.bincount(ids, minlength=len(self.counts))
         return Level(self.order[keep], ids, counts, parent, self.column, self.sequences, self.seed)
@@ -124,7 +128,7 @@ def group(labels: Mapping[str, Array], seed: int, sequences: Mapping[str, Array]
         level = next((root for where, root in roots if np.array_equal(where, labelled)), None)
         if level is None:
             positions = labelled.nonzero()[0]
-            order = positions[_permutation(len(positions), seed)]
+            order = positions[_permutation(len(positions), seed)].astype(np.int32 if len(rows) < 2**31 else np.int64)
             level = Level(order, np.zeros_like(order), np.array([len(order)]), seed=seed)
             roots.append((labelled, level))
         for column in rows.T:

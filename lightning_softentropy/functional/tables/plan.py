@@ -116,7 +116,7 @@ class Plan:
         levels = list(dict.fromkeys(level for deepest in named.values() for level in _lineage(deepest)))
         roots = list(dict.fromkeys(level.root for level in levels))
         measured = [level for level in levels if level in named.values()]
-        pools = [np.arange(num_positions), *(root.order for root in roots)]
+        pools: list[np.ndarray | slice] = [slice(None), *(root.order for root in roots)]
         self.sets = {name: levels.index(level) for name, level in named.items()}
         self.folds = slice(len(pools) + len(measured), len(pools) + len(measured) + len(pools) * FOLDS)
         self.num_totals = self.num_rows = self.folds.stop
@@ -124,16 +124,18 @@ class Plan:
         for pool, positions in enumerate(pools):
             self._add_pool(pool, positions)
         once = {level: level.restricted(self._members.counted, None) for level in roots}
-        for level in levels:
+        for index, level in enumerate(levels):
             assert level.parent is not None
             once[level] = level.restricted(self._members.counted, once[level.parent])
             parent = None if level.parent is level.root else levels.index(level.parent)
             label_mean = len(pools) + measured.index(level) if level in measured else -1
             self._add_block(level, once[level], parent, 1 + roots.index(level.root), label_mean)
-        for level in [*roots, *levels]:  # a cycle would keep their arrays until the next garbage collection
-            level.children.clear()
+            needed = {other for later in levels[index + 1 :] for other in (later.parent, later.root)}
+            for done in once.keys() - needed:  # a long text's levels take more memory than anything else
+                done.release()
+                once[done].release()
 
-    def _add_pool(self, pool: int, positions: np.ndarray) -> None:
+    def _add_pool(self, pool: int, positions: np.ndarray | slice) -> None:
         members = self._members
         inside = members.everywhere(positions, np.zeros(1), 1)
         members.means.append(LabelMean(inside, np.array([1, 0, 0], dtype=np.float32)))

@@ -87,7 +87,7 @@ class Membership:
         self.adjusted: list[Grouping] = []
         self._latest: tuple[tuple[range, torch.device], tuple[Tensor, Entries, Entries]] | None = None
 
-    def everywhere(self, positions: np.ndarray, labels: np.ndarray, num_labels: int) -> np.ndarray:
+    def everywhere(self, positions: np.ndarray | slice, labels: np.ndarray, num_labels: int) -> np.ndarray:
         """Return the labels of some positions as an array over all."""
         spread = np.full(len(self.counted), UNLABELLED, dtype=np.min_scalar_type(UNLABELLED - num_labels))
         spread[positions] = labels
