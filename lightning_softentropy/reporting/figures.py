@@ -29,6 +29,16 @@ def pixels(figure: Figure) -> np.ndarray:
     return np.array(canvas.buffer_rgba())[..., :3]
 
 
+def panel(figure: Figure, box: tuple[float, float, float, float]) -> Axes:
+    """Add axes whose labels are placed by hand. matplotlib would measure every tick twice more to place them."""
+    axes = figure.add_axes(box)
+    width, height = figure.get_size_inches() * box[2:]
+    axes.xaxis.set_label_coords(0.5, -0.27 / height)
+    axes.yaxis.set_label_coords(-0.42 / width, 0.5)
+    axes.set_title("", y=1)
+    return axes
+
+
 def ngram_shares(names: list[str], values: Callable[[str], Tensor]) -> dict[str, np.ndarray]:
     """Return what each input n-gram set adds to the disentanglement of the one before."""
     totals = [values(f"disentanglement/{name}").numpy() for name in input_ngrams(names)]
@@ -80,13 +90,13 @@ def heat_maps(history: History, findings: Sequence[Finding] = ()) -> Figure:
     for index, (title, values) in enumerate(panels.items()):
         row, column = divmod(index, columns)
         left, bottom = column / columns, 1 - (row + 1) / rows  # placed by hand, as layout engines draw twice
-        axes = figure.add_axes((left + 0.16 / columns, bottom + 0.18 / rows, 0.68 / columns, 0.7 / rows))
+        axes = panel(figure, (left + 0.16 / columns, bottom + 0.18 / rows, 0.68 / columns, 0.7 / rows))
         top = _MOST_CONTEXT if title.startswith("share") and index > 1 else 1.0  # the same in every run
         image = axes.imshow(values.T, aspect="auto", origin="lower", vmin=0, vmax=top, interpolation="nearest")
-        figure.colorbar(
-            image, figure.add_axes((left + 0.86 / columns, bottom + 0.18 / rows, 0.03 / columns, 0.7 / rows))
-        )
-        axes.set(title=literal(title), xlabel="step (one column a measurement)", ylabel="layer")
+        bar = panel(figure, (left + 0.86 / columns, bottom + 0.18 / rows, 0.03 / columns, 0.7 / rows))
+        figure.colorbar(image, bar, ticks=[0, top])
+        axes.set_title(literal(title), y=1)
+        axes.set(xlabel="step (one column a measurement)", ylabel="layer" if max(map(len, layers)) < 4 else "")
         _label_ticks(axes.xaxis, [f"{step:,}" for step in history.steps], 5)
         _label_ticks(axes.yaxis, layers, 7)
         _mark_cells(axes, history, findings)
@@ -117,7 +127,9 @@ def stack_shares(axes: Axes, history: History) -> None:
 def stacked_shares(history: History, findings: Sequence[Finding] = ()) -> Figure:
     """Draw the shares by themselves."""
     figure = Figure(figsize=(7.2, 4), dpi=100)
-    axes = figure.add_axes((0.09, 0.13, 0.72, 0.78), title="What the states encode", ylabel="share of the entropy")
+    axes = panel(figure, (0.09, 0.13, 0.72, 0.78))
+    axes.set_title("What the states encode", y=1)
+    axes.set_ylabel("share of the entropy")
     stack_shares(axes, history)
     along_steps(axes, history)
     mark(axes, history, findings)

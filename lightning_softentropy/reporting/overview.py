@@ -14,7 +14,7 @@ from ..analysis.plots import literal
 from ..functional.labels import input_ngrams
 from ..tracking.findings import Finding
 from ..tracking.history import History
-from .figures import COLORS, MILESTONE, PROBLEM, along_steps, mark, ngram_shares, stack_shares
+from .figures import COLORS, MILESTONE, PROBLEM, along_steps, mark, ngram_shares, panel, stack_shares
 
 _WIDTH, _PANEL, _LINE = 11.0, 3.0, 0.21  # inches
 _BANNER = 0.6  # large enough to be read in TensorBoard's thumbnail
@@ -45,7 +45,7 @@ def overview(history: History, findings: Sequence[Finding]) -> Figure:
     for index, ((title, caption), draw) in enumerate(panels.items()):
         row, column = divmod(index, 2)
         bottom = (rows - 1 - row) * _PANEL + 0.45  # placed by hand, as layout engines draw twice
-        axes = figure.add_axes((0.058 + column / 2, bottom / height, 0.425, (_PANEL - 1.05) / height))
+        axes = panel(figure, (0.058 + column / 2, bottom / height, 0.425, (_PANEL - 1.05) / height))
         draw(axes, history)
         along_steps(axes, history)
         mark(

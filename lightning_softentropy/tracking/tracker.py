@@ -1,10 +1,7 @@
-"""The monitor's work, for any trainer: when to measure, what to log, and how to carry on after a failure."""
+"""The monitor's work, for any trainer: when to measure, what to log, and how to resume."""
 
-import logging
 import math
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,16 +12,16 @@ from ..analysis.loaders import as_batches
 from ..analysis.measurement import Measurement
 from ..analysis.options import Settings
 from ..analysis.report import Report
-from ..capture.batches import Batch, Origin, cpu_copy, fingerprint
-from ..capture.runtime import out_of_memory
+from ..capture.batches import Batch, Origin, cpu_copy
 from .findings import Diagnosis, Finding
 from .history import History
 from .jobs import Job
 from .loop import Loop
+from .notices import Notices
+from .options import RunOptions
 from .sources import ProbeSource
 from .stored import batches_of_format_1, load_probe, load_state, save_probe, save_state
 
-_log = logging.getLogger("lightning.pytorch.softentropy")
 _MOST_LOSSES = 200  # the latest, whose mean is shown
 
 
@@ -49,6 +46,7 @@ class Tracker:
         self._diagnosis: Diagnosis | None = None
         self._announced = False
         self._losses: list[Tensor] = []  # since the last measurement
+        self._notices = Notices(prefix)
         self._strict = True  # until training starts, a failure is a mistake in the set-up
         self._forget()
 
@@ -62,7 +60,7 @@ class Tracker:
         self.batches: list[Batch] = []  # the probe
         self.fingerprint: str | None = None
         self._probe_folder: str | None = None  # where the probe has been saved
-        self._warned: set[str] = set()
+        self._notices.warned = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"source": None, "_diagnosis": None, "_losses": []}  # a copy is not part of the run
@@ -98,6 +96,7 @@ class Tracker:
         """Begin or resume a run, and measure if the probe is at hand."""
         self.source = source = ProbeSource(loop, self.settings, self.num_tokens, self.given, [])
         self._strict, self._measured, self._announced, self._losses = True, None, False, []
+        self._notices.speaks = loop.runtime.ranks.rank == 0
         self._diagnosis = Diagnosis(loop.optimizers)
         state, self._restored = self._restored, None
         if state is None and loop.keeps_state and step and self.last_step != step:
@@ -105,9 +104,9 @@ class Tracker:
         if (
             state is not None
             and state["history"]["steps"]
-            and state["settings"] != self._description(old="job" not in state)
+            and state["settings"] != self._description(format_1="job" not in state)
         ):
-            self._warn("settings", "Its options differ from the checkpoint's, so its curves start afresh.")
+            self._notices.warn("settings", "Its options differ from the checkpoint's, so its curves start afresh.")
             state = None
         if state is not None:
             self._resume(state)
@@ -119,22 +118,24 @@ class Tracker:
         self.measure(step, keep=not self.history.steps or self.due(step))
         if source.collecting:
             unread = f" could not read the validation data ({source.unreadable}), and" if source.unreadable else ""
-            self._tell(
+            self._notices.tell(
                 f"StructureMonitor{unread} starts once {self.num_tokens:,} tokens have passed. Or give it probe=."
             )
         elif was_stored and self.given is not None:
-            self._tell("StructureMonitor continues on the run's earlier probe. Another prefix= starts new curves.")
+            self._notices.tell(
+                "StructureMonitor continues on the run's earlier probe. Another prefix= starts new curves."
+            )
 
     def _state_in_folder(self, step: int) -> dict[str, Any] | None:
         state = None
         for folder in self.loop.folders[:1]:  # only rank 0 has any
-            with self._harmless("Loading the state", strict=False):
+            with self._notices.harmless("Loading the state"):
                 state = load_state(folder, self.prefix, step)
         return self.loop.runtime.ranks.broadcast(state)
 
     def _resume(self, state: dict[str, Any]) -> None:
         self._forget()
-        self.history, self._warned = History.from_state(state["history"]), set(state["warned"])
+        self.history, self._notices.warned = History.from_state(state["history"]), set(state["warned"])
         if "job" not in state:  # format 1
             self.batches = batches_of_format_1(state)
             return
@@ -142,7 +143,7 @@ class Tracker:
         self.job = state["job"] and Job(**state["job"])
         self.fingerprint = state["fingerprint"]
         if self.fingerprint is not None and self.loop.runtime.ranks.rank == 0:
-            with self._harmless("Loading the probe", strict=False):
+            with self._notices.harmless("Loading the probe"):
                 self.batches = load_probe(list(filter(None, [state["folder"], *self.loop.folders])), self.fingerprint)
 
     def _next_job(self, step: int) -> Job:
@@ -155,7 +156,7 @@ class Tracker:
 
     def draw(self) -> None:
         """Bring the pictures up to date."""
-        with self._harmless("Drawing", strict=False):
+        with self._notices.harmless("Drawing"):
             self.loop.display.draw(self.history, self.findings, force=True)
 
     def stop(self) -> None:
@@ -171,7 +172,7 @@ class Tracker:
     def before_step(self, batches: list[Any], step: int) -> None:
         """Collect training batches if the probe is to be made of those, and measure once there are enough."""
         if self.source is not None and self.source.collecting:
-            with self._harmless("Reading a batch", self._strict):
+            with self._notices.harmless("Reading a batch", "measuring", self._strict):
                 self.source.offer([Batch.as_seen(batch, "training") for batch in batches])
             if self.due(step):
                 self.measure(step)
@@ -209,7 +210,7 @@ class Tracker:
     def evaluate(self, step: int) -> Report | None:
         """Measure the model as it is, and record nothing. Returns None if that was not possible."""
         assert self.source is not None
-        with self._harmless(f"The measurement at step {step}", self._strict):
+        with self._notices.harmless(f"The measurement at step {step}", "measuring", self._strict):
             if self.source.collecting:
                 self.source.make_do()
             if measurement := self.source.measurement():
@@ -221,13 +222,13 @@ class Tracker:
         assert self.source is not None
         if self.fingerprint not in (None, measurement.fingerprint):
             gone = "Its earlier probe is gone or has changed. It carries on with a new probe, so its curves may jump."
-            self._warn("probe", gone)
+            self._notices.warn("probe", gone)
             self._probe_folder = None
         self.batches, self.fingerprint = self.source.known, measurement.fingerprint
         if isinstance(self.given, Iterator) and not self._from_iterator:
             self._from_iterator += self.batches
         if measurement.thin_sets:
-            self._warn(
+            self._notices.warn(
                 "small",
                 f"Its probe of {measurement.probe.num_positions:,} positions is too small to say anything about "
                 f"{', '.join(measurement.thin_sets)}: too few labels repeat, as the error bars show. Add more text.",
@@ -239,18 +240,18 @@ class Tracker:
         if (step, report.summary) == self._already_logged:
             return
         display = self.loop.display
-        with self._harmless("Logging", strict=False):
+        with self._notices.harmless("Logging"):
             self._announce()
             display.log(report, step)
-        with self._harmless("Writing the history", strict=False):
+        with self._notices.harmless("Writing the history"):
             assert self.job is not None
             display.keep(self.history, self.job)
         has_new_problem = self._diagnose(step, is_last=False)
         if self.loop.keeps_state and self.loop.folders:
             self.save_probe(self.loop.folders[0])
-            with self._harmless("Saving the state", strict=False):
+            with self._notices.harmless("Saving the state"):
                 save_state(self.state_dict(), self.loop.folders[0], self.prefix)
-        with self._harmless("Drawing", strict=False):
+        with self._notices.harmless("Drawing"):
             display.draw(self.history, self.findings, force=has_new_problem)
 
     def _announce(self) -> None:
@@ -265,54 +266,23 @@ class Tracker:
         """Bring the findings up to date, and return whether there is a new problem."""
         assert self.source is not None and self.source.current is not None and self._diagnosis is not None
         known = self.findings
-        with self._harmless("Looking for findings", strict=False):
+        with self._notices.harmless("Looking for findings"):
             self.findings = self._diagnosis.findings(known, self.history, self.source.current, is_last)
         new = [f for f in self.findings if (f.kind, f.step) not in [(other.kind, other.step) for other in known]]
         for finding in new:
-            with self._harmless("Logging", strict=False):
+            with self._notices.harmless("Logging"):
                 self.loop.display.tell(finding, step)
             if finding.is_problem:
-                self._warn(finding.kind, finding.message)
+                self._notices.warn(finding.kind, finding.message)
         return any(finding.is_problem for finding in new)
 
-    @contextmanager
-    def _harmless(self, what: str, strict: bool) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if strict and not out_of_memory(error):
-                raise
-            kind = "measuring" if what.startswith(("The measurement", "Reading")) else what
-            skipped = f"{what} was skipped, and training goes on. Later skips are silent."
-            self._warn(kind, f"{skipped} {type(error).__name__}: {error}")
-
-    @property
-    def _speaks(self) -> bool:
-        return self.source is None or self.loop.runtime.ranks.rank == 0
-
-    def _tell(self, message: str) -> None:
-        if self._speaks:
-            _log.info(message)
-
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._warned and self._speaks:
-            warnings.warn(f"StructureMonitor ({self.prefix}): {message}", stacklevel=2)
-        self._warned.add(kind)
-
-    def _description(self, old: bool = False) -> str:
-        """Return the options that the values depend on. In format 1 the scale's default was a number."""
-        s = self.settings
-        scale = s.plugin_scale if old else s.scale
-        scale = scale if scale is None or isinstance(scale, str) else float(scale)
-        points = None if s.points is None else fingerprint([s.points.detach().cpu()])
-        layers = s.layers if s.layers is None or isinstance(s.layers, int | str) else list(s.layers)
-        estimator = (s.num_points, scale, s.subspace_dim, s.seed, points, s.num_draws, s.min_count)
-        return repr((list(s.label_sources()), s.context, self.num_tokens, s.submodule, s.decoder, layers, *estimator))
+    def _description(self, format_1: bool = False) -> str:
+        return RunOptions.of(self.settings, self.num_tokens, format_1).to_text()
 
     def save_probe(self, folder: str) -> None:
         """Write the probe to its own file, once, for a run that resumes from a checkpoint. Call it on rank 0."""
         if self.fingerprint is not None and self.batches and self._probe_folder is None:
-            with self._harmless("Saving the probe", strict=False):
+            with self._notices.harmless("Saving the probe"):
                 save_probe(self.batches, folder, self.fingerprint)
                 self._probe_folder = folder
 
@@ -328,7 +298,7 @@ class Tracker:
             "folder": self._probe_folder,
             "history": (History.from_state(earlier["history"]) if earlier else self.history).state_dict(),
             "findings": [asdict(finding) for finding in self.findings],
-            "warned": sorted(self._warned & {"small"}),
+            "warned": sorted(self._notices.warned & {"small"}),
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:

@@ -1,6 +1,5 @@
 """Reading a folder of runs with their values by layer, and telling which runs are not alike."""
 
-import ast
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +10,10 @@ import pandas as pd
 from ...reporting.comparison import MEAN
 from ...reporting.history_file import JOB_SUFFIX, SUFFIX
 from ...tracking.jobs import Job
+from ...tracking.options import RunOptions
 from ..console import UserError, first_line, quoted
 from .events import read_runs
 from .histories import read_history
-
-_OPTIONS = (
-    "labels context num_tokens submodule decoder layers num_points scale subspace_dim seed points num_draws min_count"
-)
 
 
 class Run(NamedTuple):
@@ -61,9 +57,7 @@ def unlike(jobs: Mapping[str, Job], with_models: bool) -> list[str]:
     for name, job in jobs.items():
         if job.options is not None:
             facts["probe"][name] = job.probe
-            for option, value in zip(
-                _OPTIONS.split(), ast.literal_eval(job.options.replace("inf,", "1e999,")), strict=True
-            ):
+            for option, value in RunOptions.from_text(job.options)._asdict().items():
                 facts[f"monitor's {option}"][name] = repr(value)
             if with_models:
                 facts["model's widths"][name] = repr(job.widths)
