@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .batches import Key, describe, fields, for_user, input_key, is_integer
-from .hooks import forward_parameters
+from .hooks import forward_parameters, takes_any_keyword
 from .models import Model, largest_table
 from .padding import has_fixed_meaning, is_padding, mask_arguments, padding_runs, padding_token
 from .runtime import Step
@@ -63,7 +63,9 @@ class Call:
     def _for_transformers(self, parts: dict[Key, Any], key: Key) -> dict[str, Any]:
         model = self.model
         assert model.backbone is not None
-        taken = {*forward_parameters(model.pretrained), *forward_parameters(model.backbone)}
+        taken = set(forward_parameters(model.pretrained))
+        if takes_any_keyword(model.pretrained):  # it passes them to its backbone. In transformers 4, few models do.
+            taken.update(forward_parameters(model.backbone))
         places: dict[Key, str] = {name: _OTHER_NAMES.get(name, name) for name in parts if isinstance(name, str)}
         places = {n: p for n, p in places.items() if (p in taken or _PACKING.fullmatch(p)) and "label" not in p}
         text = self._text(parts, key)

@@ -45,6 +45,11 @@ def forward_parameters(module: Any) -> dict[str, inspect.Parameter]:
     return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
+def takes_any_keyword(module: Any) -> bool:
+    """Whether a module's forward has ``**kwargs``."""
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(unwrapped(module).forward).parameters.values())
+
+
 def parameter_names(module: nn.Module) -> list[str]:
     """Return the names of those parameters."""
     return list(forward_parameters(module))

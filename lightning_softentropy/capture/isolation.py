@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, backends, nn
 
-from .internals import replacing_flex_attention
+from .internals import replacing_flex_attention, unwatched
 
 _MOST_SCORES = 2**24  # that FlexAttention holds at once
 
@@ -133,5 +133,6 @@ def _attend_in_parts(
         def mask(batch: Any, head: Any, q: Any, k: Any, start: int = start) -> Any:
             return mask_mod(batch, head, q + start, k)
 
-        parts.append(operator(query[:, :, start : start + size], key, value, score, (*blocks, mask), *more))
+        with unwatched():  # it writes to no tensor, and torch 2.6 refuses to run it under a WriteWatcher
+            parts.append(operator(query[:, :, start : start + size], key, value, score, (*blocks, mask), *more))
     return tuple(torch.cat(results, 2) for results in zip(*parts, strict=True))

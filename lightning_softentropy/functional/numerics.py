@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+_PRECISION_PER_BACKEND = hasattr(torch.backends, "fp32_precision")  # since torch 2.9
+
 
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """Return the dtype to compute in: float32, or float64 for float64 input."""
@@ -28,7 +30,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def on_cpu() -> Iterator[None]:
     """Make new tensors on the CPU, as label work does, whatever ``torch.set_default_device`` says."""
     # A device context slows every torch call, so it is entered only when needed.
-    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+    # In torch 2.6, get_default_device overlooks such a context, so a new tensor is asked.
+    with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
         yield
 
 
@@ -37,12 +40,20 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
     Where the user allows TF32 or bfloat16 products, it multiplies in float64, so that no global flag has to change.
     """
-    device = left.device.type
-    backend = torch.backends.cuda.matmul if device == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    if device in ("cpu", "cuda") and backend.fp32_precision in ("tf32", "bf16"):
+    if _rounds_products(left.device):
         return (left.double() @ right.double()).to(left.dtype)
     with without_autocast(left.device):
         return left @ right
+
+
+def _rounds_products(device: torch.device) -> bool:
+    """Whether torch's flags let this device multiply float32 matrices in TF32 or bfloat16."""
+    if device.type not in ("cpu", "cuda"):
+        return False
+    if not _PRECISION_PER_BACKEND:
+        return torch.get_float32_matmul_precision() != "highest"
+    backend = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return backend.fp32_precision in ("tf32", "bf16")
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
