@@ -89,7 +89,7 @@ def _warn_unless_one_recipe(logdirs: list[Path], runs: dict[str, pd.DataFrame]) 
     for key in set(compared_keys(list(runs.values()))) - {"effective_rank"}:
         values = pd.concat([run[key] for run in runs.values()], axis=1, join="inner").dropna()
         late = values.iloc[len(values) // 2 :]
-        if (apart := late.std(axis=1).median()) > _FAR_APART:
+        if (apart := late.std(axis=1).dropna().median()) > _FAR_APART:
             reasons.append(f"their {key} has a standard deviation of {apart:.2f}.")
     tables = {name: run.assign(layer=MEAN).set_index("layer", append=True) for name, run in runs.items()}
     groups = {str(top): [t for name, t in tables.items() if Path(name).is_relative_to(top)] for top in logdirs}

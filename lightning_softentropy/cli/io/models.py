@@ -193,8 +193,13 @@ def _tokenizer_folder(source: Source) -> Path:
     raise UserError(f"{source.name} has no tokenizer saved with it. Name one with --tokenizer.")
 
 
+def _chain(error: BaseException | None) -> list[BaseException]:
+    return [] if error is None else [error, *_chain(error.__context__)]
+
+
 def _load_error(name: str, what: str, location: str, error: Exception) -> UserError:
-    if isinstance(error, pickle.UnpicklingError):
+    # transformers 4 raises an error of its own while it handles the refusal.
+    if any(isinstance(cause, pickle.UnpicklingError) for cause in _chain(error)):
         return UserError(f"{name} {_PICKLE_REFUSED}")
     if "trust_remote_code" in str(error):
         return UserError(f"{name} needs code from its own repository. If you trust it, pass --trust-remote-code.")

@@ -75,7 +75,8 @@ def _history(path: Path) -> pd.DataFrame:
         table = table[table.pop("definition") == DEFINITION]
     layers = table.index.get_level_values("layer")
     counted = table[layers != "0"] if (layers != "0").any() else table
-    mean = counted.groupby("step").mean(skipna=False).assign(layer=MEAN).set_index("layer", append=True)
+    mean = counted.groupby("step").mean().mask(counted.isna().groupby("step").any())
+    mean = mean.assign(layer=MEAN).set_index("layer", append=True)
     return pd.concat([mean, table])
 
 
