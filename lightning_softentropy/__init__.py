@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .metrics import Disentanglement, FixedTextStructure, InformationStructure, Regularity, SoftEntropy, Variation
     from .tracking.findings import Finding
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Disentanglement",
     "EntropyRegularizer",
@@ -54,4 +56,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

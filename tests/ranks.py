@@ -5,11 +5,14 @@ import os
 import socket
 import tempfile
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from tests.versions import let_fsdp2_run_on_cpu
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -23,6 +26,9 @@ def _main(rank, world, port, folder, cwd, function, args):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    for category in (DeprecationWarning, FutureWarning, PendingDeprecationWarning):  # pytest's filters are not here
+        warnings.filterwarnings("error", category=category, module="lightning_softentropy")
+    let_fsdp2_run_on_cpu()
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     torch.save(function(rank, *args), Path(folder) / str(rank))
     dist.barrier()

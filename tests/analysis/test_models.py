@@ -45,7 +45,10 @@ def test_layers_are_the_models_own_hidden_states(kind):
     batch = text()
     if kind == "fnet":  # it takes no mask
         batch = {"input_ids": text(padded=False)["input_ids"]}
-    wanted = expected(own_states(model, **batch).hidden_states, batch["input_ids"], batch.get("attention_mask"))
+    states = list(own_states(model, **batch).hidden_states)
+    if kind == "modernbert":  # transformers 4 lists its last state before the final norm
+        states[-1] = own_states(model.base_model, **batch).last_hidden_state
+    wanted = expected(states, batch["input_ids"], batch.get("attention_mask"))
     report = analyze(model, [batch], points=POINTS)
     assert_layers(report, wanted)
     assert report.summary["entropy"] == pytest.approx(
@@ -244,6 +247,7 @@ def test_what_a_forward_pass_collects_is_put_back():
         analyze(model, [text()])
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # people's models still use it
 @pytest.mark.parametrize("style", ["gate", "adapter", "value head", "norm of the last position", "speakers", "one-hot"])
 def test_what_lies_around_the_blocks(style):
     class Model(zoo.NanoGPT):

@@ -22,7 +22,7 @@ def build(model, *callbacks, kind=transformers.Trainer, evaluation=True, **optio
         "optim": "sgd",
         "use_cpu": True,
     }
-    quiet = {"disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
+    quiet = {"disable_tqdm": True, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
     arguments = transformers.TrainingArguments("out", **defaults | quiet | options)
     trainer = kind(model, arguments, train_dataset=rows, eval_dataset=rows if evaluation else None)
     attach(trainer, *callbacks)

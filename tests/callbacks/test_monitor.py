@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
 from tests import zoo
 from tests.reference import assert_values
+from tests.versions import enable_checkpointing
 from tests.zoo import LM, Recorder, loader, text, trainer
 
 
@@ -183,7 +184,7 @@ def test_compiled_training_graph_is_never_recompiled():
 def test_gradient_checkpointing():
     module = LM()
     twin = copy.deepcopy(module)
-    module.model.gradient_checkpointing_enable()
+    enable_checkpointing(module.model)
     torch.manual_seed(0)
     curve = run(StructureMonitor(), module=module).curve()
     torch.manual_seed(0)

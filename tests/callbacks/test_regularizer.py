@@ -14,6 +14,7 @@ from lightning_softentropy.functional.points import Stream, derive_seed
 from tests import zoo
 from tests.analysis.test_batches import Fields
 from tests.callbacks.test_surviving import STILL
+from tests.versions import enable_checkpointing
 from tests.zoo import LM, Recorder, loader, text, tiny, trainer
 
 
@@ -98,7 +99,7 @@ def test_gradients_equal_those_by_hand(options):
 @pytest.mark.parametrize("layer", [-1, 0, 2])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant, layer):
-    compare(ByHand(), layer, prepare=lambda m: m.model.gradient_checkpointing_enable({"use_reentrant": reentrant}))
+    compare(ByHand(), layer, prepare=lambda m: enable_checkpointing(m.model, {"use_reentrant": reentrant}))
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -323,6 +324,6 @@ def test_a_model_that_was_compiled_and_run_before_the_fit():
 
 def test_reentrant_checkpointing_is_named():
     module = LM()
-    module.model.gradient_checkpointing_enable({"use_reentrant": True})
+    enable_checkpointing(module.model, {"use_reentrant": True})
     with pytest.raises(RuntimeError, match="reentrant checkpointing"):
         trainer(EntropyRegularizer(layers=["h.*.mlp"])).fit(module, loader())

@@ -15,6 +15,7 @@ from lightning_softentropy import EntropyRegularizer, StructureMonitor, analyze
 from lightning_softentropy.tracking.stored import unpack
 from tests import zoo
 from tests.reference import assert_values
+from tests.versions import WEIGHTS_ONLY
 from tests.zoo import LM, Recorder, loader, text, tiny, trainer
 
 STILL = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
@@ -49,7 +50,7 @@ def test_a_resumed_run_continues_its_curves_probe_and_points():
             L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=lambda t, _: t.save_checkpoint("6.ckpt")),
             At(7, crash),
         )
-    continued, rest = fit(validation_seed=2, ckpt_path="6.ckpt", weights_only=True)
+    continued, rest = fit(validation_seed=2, ckpt_path="6.ckpt", **WEIGHTS_ONLY)
     assert rest.curve() == whole.curve()[4:] and rest.steps() == [8, 12, 13]
     assert [v for _, v in rest.curve("regularizer/term")] == [v for _, v in whole.curve("regularizer/term")][6:]
     assert continued.table().equals(history.table())
@@ -64,7 +65,7 @@ def test_checkpoints_load_with_and_without_our_callbacks():
         first.fit(LM(), loader(), loader())
         first.save_checkpoint("4.ckpt")
         second = trainer(*after, logger=log, max_steps=8)
-        second.fit(LM(), loader(), loader(), ckpt_path="4.ckpt", weights_only=True)
+        second.fit(LM(), loader(), loader(), ckpt_path="4.ckpt", **WEIGHTS_ONLY)
         assert second.global_step == 8 and log.steps() == ([4, 8] if after else [])
 
 
@@ -86,7 +87,7 @@ def test_state_of_format_1_opens_whole():
     first.save_checkpoint("4.ckpt")
     torch.save({**torch.load("4.ckpt", weights_only=True), "callbacks": state}, "4.ckpt")
     monitor = StructureMonitor()
-    trainer(monitor, EntropyRegularizer(), max_steps=5).fit(LM(), loader(), ckpt_path="4.ckpt", weights_only=True)
+    trainer(monitor, EntropyRegularizer(), max_steps=5).fit(LM(), loader(), ckpt_path="4.ckpt", **WEIGHTS_ONLY)
     saved = state[monitor.state_key]["tracker"]
     assert monitor.tracker.history.steps == [0, 1, 2, 4, 5]
     table = monitor.history()

@@ -15,7 +15,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.nn.attention import flex_attention as flex
@@ -27,6 +27,7 @@ from lightning_softentropy.analysis import loaders, worker
 from lightning_softentropy.capture import isolation
 from tests import zoo
 from tests.reference import assert_values
+from tests.versions import needs_fp32_precision, needs_weight_averaging
 from tests.zoo import LM, POINTS, Recorder, loader, text, trainer
 
 SHARED = np.random.default_rng(0)
@@ -128,6 +129,7 @@ def test_flags_that_a_forward_pass_sets_are_put_back():
     assert torch.get_default_dtype() == torch.float32 and torch.backends.mha.get_fastpath_enabled()
 
 
+@needs_fp32_precision
 def test_an_inherited_precision_can_still_be_turned_off():
     torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
     torch.backends.fp32_precision = "tf32"
@@ -338,11 +340,19 @@ def test_a_warm_up_of_the_sequence_length_is_followed():
     assert_values(monitor.last.summary, analyze(module, loader()).summary)
 
 
-@pytest.mark.parametrize("kind", ["averaged", "averaged, listed last", "timed"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("averaged", marks=needs_weight_averaging),
+        pytest.param("averaged, listed last", marks=needs_weight_averaging),
+        "timed",
+    ],
+)
 def test_a_checkpoints_score_is_of_its_own_weights(kind, tmp_path):
     timing = {"train_time_interval": timedelta(microseconds=1)} if kind == "timed" else {}
     saver = ModelCheckpoint(tmp_path, monitor="structure/entropy", save_top_k=-1, **timing)
-    callbacks = [*[EMAWeightAveraging(decay=0.8)][: kind != "timed"], monitor := StructureMonitor()]
+    averaging = [] if kind == "timed" else [L.pytorch.callbacks.EMAWeightAveraging(decay=0.8)]
+    callbacks = [*averaging, monitor := StructureMonitor()]
     callbacks = callbacks[::-1] if "last" in kind else callbacks
     module = LM(lr=0.3)
     trainer(*callbacks, saver, max_steps=12, enable_checkpointing=True).fit(module, loader(), loader(seed=1))

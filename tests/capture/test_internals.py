@@ -9,7 +9,7 @@ import lightning as L
 import pytest
 import torch
 import transformers
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -21,6 +21,7 @@ from torch.utils.tensorboard import SummaryWriter, summary
 import lightning_softentropy
 from lightning_softentropy.capture import internals
 from lightning_softentropy.capture.models import unwrapped
+from tests.versions import needs_weight_averaging
 from tests.zoo import LM, events, loader, trainer
 
 PACKAGE = Path(lightning_softentropy.__file__).parent
@@ -79,7 +80,13 @@ def test_the_trainers_loaders_and_hooks():
             assert internals.before_batch_transfer(self, None, 3) == 3
 
     train, validation = loader(), loader()
-    trainer(averaging := EMAWeightAveraging()).fit(module := Module(), train, validation)
+    trainer().fit(Module(), train, validation)
+
+
+@needs_weight_averaging
+def test_averaged_weights():
+    averaging, module = L.pytorch.callbacks.EMAWeightAveraging(), LM()
+    trainer(averaging).fit(module, loader())
     assert internals.swap_averaged_weights(averaging, module)
 
 

@@ -35,7 +35,6 @@ def test_two_monitors_and_several_loggers(tmp_path):
 
 
 def test_pictures_reach_wandb_offline(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     import wandb

@@ -16,6 +16,7 @@ from lightning_softentropy.tracking.milestones import context_onset, token_peak
 from tests import zoo
 from tests.callbacks.test_surviving import STILL, At
 from tests.reference import zipf
+from tests.versions import WEIGHTS_ONLY
 from tests.zoo import LM, VOCABULARY, tiny, trainer
 
 
@@ -195,7 +196,7 @@ def test_findings_survive_a_resume_and_warn_no_more():
     with pytest.warns(UserWarning, match="no optimiser"):
         first.fit(module, data)
     first.save_checkpoint("4.ckpt")
-    trainer(resumed := StructureMonitor(data), max_steps=9).fit(module, data, ckpt_path="4.ckpt", weights_only=True)
+    trainer(resumed := StructureMonitor(data), max_steps=9).fit(module, data, ckpt_path="4.ckpt", **WEIGHTS_ONLY)
     assert [f for f in resumed.findings if f.is_problem] == [f for f in monitor.findings if f.is_problem]
 
 
