@@ -47,6 +47,9 @@ def offline_in_empty_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    # transformers 4 keeps copies of both.
+    monkeypatch.setattr("transformers.utils.hub._is_offline_mode", True, raising=False)
+    monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(tmp_path / "hub"), raising=False)
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def test_one_run_a_side_and_other_options_are_named(run, recipes, undrawn):
 def test_a_history_saved_from_a_spreadsheet_reads_the_same(recipes):
     file = next(Path().rglob("structure_history.csv"))
     expected = read_recipe(file.parent, "structure")
-    table = pd.read_csv(file, float_precision="round_trip").astype(float).rename(columns={"layer": "Layer"})
+    table = pd.read_csv(file).astype(float).rename(columns={"layer": "Layer"})
     file.write_text("My run\n" + table.to_csv(sep=";", index=False) + ";;\n")
     for name, found in read_recipe(file.parent, "structure").items():
         pd.testing.assert_frame_equal(found.table, expected[name].table)

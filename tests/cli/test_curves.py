@@ -13,6 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from lightning_softentropy import StructureMonitor
 from lightning_softentropy.cli.io.events import read_runs
 from tests import zoo
+from tests.versions import WEIGHTS_ONLY
 
 TOKEN = {0: 0.3, 1: 0.5, 10: 0.7, 100: 0.6, 200: 0.55}
 
@@ -71,7 +72,7 @@ def test_resumed_jobs_join_their_own_runs_and_fresh_ones_stay_apart(run, undrawn
         return dict(log.curve()[:-1])
 
     first, second, late = job(0, 8), job(1, 8), job(2, 12, validation=False)
-    rest = job(0, 12, ckpt_path="seed0/step=6.ckpt", weights_only=True)
+    rest = job(0, 12, ckpt_path="seed0/step=6.ckpt", **WEIGHTS_ONLY)
     assert min(late) > 0 and first[8] != rest[8]
     curves = [table["entropy"].to_dict() for table in read_runs([Path("logs")], "structure").values()]
     assert curves == [pytest.approx(curve) for curve in (first | rest, second, late)]
