@@ -5,6 +5,7 @@ import inspect
 import lightning as L
 import pytest
 import torch
+import torch.distributed as dist
 
 needs_weight_averaging = pytest.mark.skipif(
     not hasattr(L.pytorch.callbacks, "EMAWeightAveraging"), reason="Lightning has weight averaging since 2.6"
@@ -28,9 +29,14 @@ def let_fsdp2_run_on_cpu():
     if hasattr(torch.cpu.Stream, "record_event"):
         return
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
-    copy = torch.split_with_sizes_copy
+    copy, reduce_scatter = torch.split_with_sizes_copy, dist.reduce_scatter_tensor
 
     def copy_unseen_by_autograd(*args, out, **kwargs):
         copy(*args, out=[tensor.data for tensor in out], **kwargs)
 
-    torch.split_with_sizes_copy = copy_unseen_by_autograd
+    def reduce_scatter_that_averages(output, input, op=dist.ReduceOp.SUM, group=None):  # gloo would sum
+        if op == dist.ReduceOp.AVG:
+            input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
+        reduce_scatter(output, input, op, group)
+
+    torch.split_with_sizes_copy, dist.reduce_scatter_tensor = copy_unseen_by_autograd, reduce_scatter_that_averages
