@@ -32,11 +32,12 @@ class LanguageModel(L.LightningModule):
 
 def train(run: str, text: torch.Tensor) -> None:
     """Write the monitor's logs to runs/<run>, and the model to models/<run>."""
-    module, monitor = LanguageModel(), lightning_softentropy.StructureMonitor()
+    module, loader = LanguageModel(), DataLoader(text, batch_size=16)
+    monitor = lightning_softentropy.StructureMonitor(probe=loader)
     logger = TensorBoardLogger("runs", run)
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = L.Trainer(accelerator="cpu", max_steps=8, logger=logger, callbacks=[monitor], **quiet)
-    trainer.fit(module, DataLoader(text, batch_size=16))
+    trainer.fit(module, loader)
     assert 0 < trainer.callback_metrics["structure/entropy"] < 1
 
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token=WORDS[0]))
