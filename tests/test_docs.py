@@ -11,6 +11,7 @@ from typing import Unpack, get_args, get_origin
 
 import lightning as L
 import pytest
+import torch
 
 import lightning_softentropy
 from tests import zoo
@@ -39,6 +40,7 @@ def test_python_snippets_run(page, monkeypatch):
         "val_loader": zoo.loader(seed=1),
         "tokenizer": SimpleNamespace(decode=str),
     }
+    names["optimizer"] = torch.optim.AdamW(names["model"].parameters())
     given = set(names)
     for code in snippets(page, "python"):
         exec(compile(code, page.name, "exec"), names)

@@ -44,15 +44,3 @@ def test_each_lower_bound_is_the_release_that_ci_tests():
         assert requirement.name in tested
         for bound in requirement.specifier:
             assert (bound.operator, Version(bound.version)) == (">=", tested[requirement.name]), requirement
-
-
-def test_only_pytorch_lightning_is_needed():
-    code = """
-import sys
-sys.modules["lightning"] = None  # importing it now fails
-import pytorch_lightning
-from lightning_softentropy import *
-from lightning_softentropy import cli
-print(isinstance(StructureMonitor(), pytorch_lightning.Callback))
-"""
-    assert python(code) == "True"

@@ -2,19 +2,13 @@
 
 from typing import Any
 
+import lightning.pytorch
 import pytorch_lightning
 
 from ..tracking.stored import FORMAT, check_format
 
-try:
-    from lightning.pytorch import Callback as LightningCallback
-except ImportError:
 
-    class LightningCallback:  # type: ignore[no-redef]
-        """Stands in where only pytorch_lightning is installed."""
-
-
-class Callback(LightningCallback, pytorch_lightning.Callback):  # type: ignore[misc]
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """A callback for the Trainer of either package, which counts optimiser steps.
 
     ``trainer.global_step`` counts each optimiser's steps apart, so with two it runs at twice the loss curve's axis.

@@ -9,7 +9,7 @@ from .console import UserError, report_error
 
 __all__ = ["main"]
 
-_HF_EXTRA = {"conllu", "datasets", "huggingface_hub", "lightning", "pyarrow", "tokenizers", "transformers"}
+_HF_EXTRA = {"conllu", "datasets", "huggingface_hub", "pyarrow", "tokenizers", "transformers"}
 
 app = typer.Typer(
     help="Measure the information structure of models, and study it across checkpoints, sizes and tasks.",
