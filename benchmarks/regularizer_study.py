@@ -1,6 +1,6 @@
 """What the regulariser does to the example GPT and BERT, beside KoLeo, VICReg and SIGReg.
 
-    python benchmarks/regularizer_study.py tune wikitext.txt en_ewt-ud-dev.conllu  # three weights of each term
+    python benchmarks/regularizer_study.py tune wikitext.txt en_ewt-ud-dev.conllu  # several weights of each term
     python benchmarks/regularizer_study.py run wikitext.txt en_ewt-ud-dev.conllu   # the best of them, on other seeds
     python benchmarks/regularizer_study.py cost                                    # each term's time per step
     python benchmarks/regularizer_study.py report                                  # the tables and the picture
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "GPT 128, short": Setting(
-        gpt, "--steps 500 --batch-size 8", "GPT 128, short", (("plain soft entropy", 0.1), (OURS, -0.01))
+        gpt, "--steps 500 --batch-size 8", "GPT 128, short", (("plain soft entropy", 0.1), (OURS, -0.1))
     ),
     "BERT 128, short": Setting(bert, "--steps 500 --batch-size 32", "GPT 128, short"),
     "GPT 512, short": Setting(gpt, f"{WIDE} --steps 400 --batch-size 8 --lr 1e-3", "GPT 512, short"),
@@ -153,9 +153,13 @@ def run_arms(args, name, arms, seed):
 
 
 def tune(args):
+    """Try three weights of each term, and a fourth if the largest was best."""
     for name in (name for name in args.settings if name in GRIDS):
         arms = [(term, weight) for term, weights in GRIDS[name].items() for weight in weights]
         run_arms(args, name, [("none", 0), *arms], TUNING_SEED)
+        best = best_weights(args.results, name)
+        at_the_top = [term for term, weights in GRIDS[name].items() if best.get(term) == weights[-1]]
+        run_arms(args, name, [(term, round(3 * best[term], 1)) for term in at_the_top], TUNING_SEED)
 
 
 def best_weights(results, name):

@@ -87,7 +87,8 @@ class Measurement:
             try:
                 self.runtime.ranks.together(partial(self._fill, stacks, progress))
                 for stack in stacks:
-                    computed.append((stack, *map(start_copy_to_host, stack.metric.compute())))
+                    entropies, moments = stack.metric.compute()
+                    computed.append((stack, start_copy_to_host(entropies), start_copy_to_host(moments)))
             finally:
                 _reset(stacks)
         wait_for(self.runtime.device)

@@ -22,6 +22,7 @@ class FixedTextStructure(TextTables):
     The labels are grouped once, however often the text is measured. Between resets, each position must be given once,
     in any order and on any rank.
 
+    >>> import torch
     >>> ids = torch.randint(20, (4096,))
     >>> z = torch.randn(20, 64)[ids]
     >>> metric = FixedTextStructure(64, {"token": ids})

@@ -38,7 +38,7 @@ class Entries(NamedTuple):
         """Keep the entries of some rows, which are numbered anew from 0."""
         starts = self.rows.searchsorted(kept)
         sizes = self.rows.searchsorted(kept, side="right") - starts
-        chosen = np.arange(sizes.sum()) + (starts - (sizes.cumsum() - sizes)).repeat(sizes)
+        chosen = starts.repeat(sizes) + _places_within(sizes)
         return Entries(np.arange(len(kept)).repeat(sizes), self.positions[chosen])
 
 
@@ -55,8 +55,9 @@ class Bags(NamedTuple):
         rows = entries.rows
         is_start = np.ones(len(rows), dtype=bool)
         is_start[1:] = rows[1:] != rows[:-1]
-        is_start[::_BAG] = True
-        starts = is_start.nonzero()[0]
+        firsts = is_start.nonzero()[0]
+        counts = -(-np.diff(firsts, append=len(rows)) // _BAG)  # of bags in each row
+        starts = firsts.repeat(counts) + _BAG * _places_within(counts)
         rows = rows[starts]
         num_totals = int(rows.searchsorted(first_label_row))
         rows[num_totals:] -= first_label_row
@@ -102,6 +103,11 @@ class Membership:
             adjusted = _entries(self.adjusted, where, self.counted[where])
             self._latest = ((run, device), (to_device(torch.from_numpy(weights), device), plugin, adjusted))
         return self._latest[1]
+
+
+def _places_within(sizes: np.ndarray) -> np.ndarray:
+    """Count from 0 within each of some runs: sizes 2 and 3 give 0, 1, 0, 1, 2."""
+    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
 
 
 def _entries(groupings: list[Grouping], where: slice, counted: np.ndarray) -> Entries:
