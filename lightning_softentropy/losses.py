@@ -71,7 +71,7 @@ class SoftEntropyLoss(nn.Module):
         ``step`` picks the points. It defaults to the number of earlier calls in training mode; pass the trainer's
         step to continue the same sequence of points after a resume.
         """
-        loss, _ = self.over_layers([[(z, mask)]], self.step if step is None else step)
+        loss, _ = self.over_layers([[(z, mask)]], self.step if step is None else int(step))
         self.step += self.training
         return loss
 

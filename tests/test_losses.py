@@ -1,6 +1,7 @@
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
@@ -110,6 +111,11 @@ def test_gradcheck(target):
     loss = SoftEntropyLoss(target=target, subspace_dim=3, num_points=6)
     z, mask = torch.randn(2, 5, 6, dtype=torch.float64, requires_grad=True), torch.rand(2, 5) > 0.3
     assert torch.autograd.gradcheck(lambda z: loss(z, mask, step=4), z)
+
+
+def test_integers_of_any_type_choose_the_same_points():
+    z = torch.randn(30, 16)
+    assert len({SoftEntropyLoss(seed=n)(z, step=n).item() for n in (3, np.int64(3), torch.tensor(3))}) == 1
 
 
 def test_new_points_each_step_from_a_private_generator():

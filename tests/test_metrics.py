@@ -130,7 +130,7 @@ def test_the_assignments_that_the_first_release_saved_give_both_forms():
     metric.persistent(True)
     metric.update(*batch)
     state = metric.state_dict()
-    del state["cosines"]
+    del state["cosines"], state["seen"]
     state["assignments"] = [F.soft_assign(z.flatten(0, 1), F.sample_points(16)) * mask.flatten()[:, None, None]]
     metric.reset()
     metric.load_state_dict(state)
@@ -144,6 +144,25 @@ def test_a_state_of_the_first_release_keeps_that_releases_higher_cap():
     assert metric.max_positions < 10**6
     metric.load_state_dict({("assignments" if name == "cosines" else name): value for name, value in state.items()})
     assert metric.max_positions == 2**27 // 50
+
+
+@pytest.mark.parametrize("cap", [2048, 2500, 4096])
+def test_padding_does_not_count_towards_the_cap(cap):
+    ids = zipf((8, 128), 300).repeat(4, 1)  # repeated text, which is only recognised while all of it is kept
+    z, mask = contextual(ids, 16), (torch.arange(128) < 64).expand(32, 128)
+    metric = InformationStructure(16, max_positions=cap)
+    for rows in torch.arange(32).split(3):
+        metric.update(z[rows], F.ngram_labels(ids[rows], mask[rows]), mask[rows])
+    close(metric.compute(), F.information_structure(z, F.ngram_labels(ids, mask), mask))
+
+
+def test_a_resumed_sample_draws_new_tickets():
+    first, second = (InformationStructure(4, max_positions=500) for _ in range(2))
+    first.persistent(True)
+    first.update(torch.randn(200, 4), {})
+    second.load_state_dict(first.state_dict())
+    second.update(torch.randn(200, 4), {})
+    assert len(torch.cat(second.tickets).unique()) > 390
 
 
 def test_a_fixed_text_must_be_given_whole():

@@ -39,9 +39,10 @@ def fit(plan: Plan, row_numbers: list[int], other_bytes: list[int], budget: int)
     in_one_layer = (room - max(fixed_bytes)) // max(row_bytes)
     max_rows = min(max(in_one_pass, fewest), in_one_layer)
     if max_rows < (needed := min(plan.num_rows, plan.num_totals + groupings * _FEWEST_IN_A_LAYER)):
+        least = math.ceil((needed * max(row_bytes) + max(fixed_bytes) + 1) / _FOR_TABLES)
         raise ValueError(
             f"memory_budget={budget} bytes cannot hold one layer's tables. "
-            f"Raise it to {math.ceil((needed * max(row_bytes) + max(fixed_bytes) + 1) / _FOR_TABLES)} or more."
+            f"Raise it to {least} bytes ({math.ceil(least / 10**6)} MB) or more."
         )
     plans = [plan.within(max_rows, sample) for sample in range(len(row_bytes))]
     passes: list[list[int]] = [[]]

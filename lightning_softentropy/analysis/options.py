@@ -49,6 +49,7 @@ class Settings(Estimator):
     memory_budget: int = 10**9
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.views()  # each view checks its own options
         check_min_count(self.min_count)
         for name in self.label_sources():

@@ -1,6 +1,8 @@
 """The Lightning callback that adds a soft-entropy term to the loss."""
 
+import logging
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -21,6 +23,8 @@ from .lightning_steps import pulls_its_batches, runtime_of, steps_of
 from .monitor import StructureMonitor
 from .own_loop import loop_runtime
 from .penalty import Penalty
+
+_log = logging.getLogger("lightning.pytorch.softentropy")
 
 Weight = float | Callable[[int], float]
 _MOST_BATCHES_WITHOUT_MODEL = 100  # in manual optimisation, where a critic may have the first turns
@@ -68,7 +72,7 @@ class EntropyRegularizer(Callback):
         prefix: str = "regularizer",
         **options: Unpack[EstimatorOptions],
     ) -> None:
-        if not callable(weight) and not (isinstance(weight, int | float) and math.isfinite(weight)):
+        if not callable(weight) and not (isinstance(weight, numbers.Real) and math.isfinite(weight)):
             raise ValueError(f"weight must be a finite number or a function of the step, got {weight!r}.")
         if warmup_steps < 0 or (stop_step or 0) < 0:
             raise ValueError(f"warmup_steps and stop_step cannot be negative, got {warmup_steps} and {stop_step}.")
@@ -133,6 +137,10 @@ class EntropyRegularizer(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue a checkpoint's sequence of points."""
         super().load_state_dict(state_dict)
+        if state_dict["format"] == 1 and self.criterion.form == "leaning":
+            _log.warning(
+                'This run began with the regulariser of 0.1.0. To go on with the same term, pass form="plain".'
+            )
         self._loaded = self._attached is None
         if self._attached is not None:
             self._attached.steps.count = self._step

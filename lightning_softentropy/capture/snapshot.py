@@ -39,8 +39,8 @@ class Snapshot:
     """A context that undoes every change to what can be reached from ``roots``.
 
     That is attributes, containers, tensors, arrays, random generators, iterators and the positions of files. Of
-    what their code refers to, it is random generators, iterators, the numbers of classes, and lists of losses. A tensor
-    is copied only when an operation is about to write to it.
+    what their code refers to, it is random generators, iterators, the numbers of classes and modules, and lists of
+    losses. A tensor is copied only when an operation is about to write to it.
 
     Args:
         roots: Where the search starts.
@@ -106,14 +106,18 @@ class Snapshot:
         elif type(thing) is dict and len(thing) <= _MOST_NAMED_ITEMS:
             for key, value in thing.items():
                 self._stand_in(value, partial(thing.__setitem__, key))
-        elif isinstance(thing, type) and not _is_library(thing):
+        elif (isinstance(thing, type) and not _is_library(thing)) or self._is_own_module(thing):
             numbers = {name: value for name, value in vars(thing).items() if isinstance(value, int | float | None)}
-            self._undo.append(partial(_reset_class, thing, numbers))
+            self._undo.append(partial(_reset_numbers, thing, numbers))
         elif isinstance(thing, types.FunctionType) and not _is_library(thing):
             for cell in filter(lambda cell: cell != types.CellType(), thing.__closure__ or ()):
                 self._stand_in(cell.cell_contents, partial(setattr, cell, "cell_contents"))
             for name in set(_names(thing.__code__)) & thing.__globals__.keys():
                 self._stand_in(thing.__globals__[name], partial(thing.__globals__.__setitem__, name))
+
+    def _is_own_module(self, thing: Any) -> bool:
+        """Whether something is a module, such as a loss that counts its calls, and no framework's wrapper."""
+        return isinstance(thing, nn.Module) and not self._skip(thing)
 
     def _stand_in(self, value: Any, replace: Callable[[Any], None]) -> None:
         """An iterator cannot be wound back, so a copy takes its place."""
@@ -257,10 +261,10 @@ def _drop_new_losses(shared: list[Any], length: int) -> None:
         del shared[length:]
 
 
-def _reset_class(cls: type, numbers: dict[str, Any]) -> None:
+def _reset_numbers(owner: Any, numbers: dict[str, Any]) -> None:
     for name, value in numbers.items():
-        if vars(cls).get(name) is not value:
-            setattr(cls, name, value)
+        if vars(owner).get(name) is not value:
+            setattr(owner, name, value)
 
 
 def _is_library(code: Any) -> bool:

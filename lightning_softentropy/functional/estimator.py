@@ -1,5 +1,6 @@
 """The estimator's options, which every interface shares."""
 
+import operator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypedDict
@@ -45,6 +46,7 @@ class Estimator:
 
     def __post_init__(self) -> None:
         check_scale(self.plugin_scale)
+        object.__setattr__(self, "seed", operator.index(self.seed))  # NumPy's integers give the same points
         if self.num_points < 2:
             raise ValueError(f"num_points must be at least 2, got {self.num_points}.")
         if self.subspace_dim is not None and self.subspace_dim < 1:

@@ -29,6 +29,7 @@ class _LabelledMetric(EstimatorMetric):
     labels: list[Tensor]  # (positions, columns): the label sets side by side
     layouts: list[Tensor]  # {set: its number of columns}, as JSON bytes
     tickets: list[Tensor]  # (positions,): random numbers, of which the lowest stay past the cap; inf where masked
+    seen: Tensor  # positions of text that were given, kept or not
 
     def __init__(self, dim: int, *, min_count: int = 1, max_positions: int | None = None, **options: Any) -> None:
         super().__init__(dim, **options)
@@ -44,6 +45,7 @@ class _LabelledMetric(EstimatorMetric):
         self._sign(self._signed_cap)
         for name in _LISTS:
             self.add_state(name, [], dist_reduce_fx=None)
+        self.add_state("seen", torch.zeros(1, dtype=torch.long), dist_reduce_fx="sum")
 
     def _check(self, z: Tensor, labels: Any, mask: Tensor | None = None) -> tuple[Tensor, dict[str, Tensor], Any]:
         flat, mask = flatten_positions(z, mask, self.dim)
@@ -74,6 +76,7 @@ class _LabelledMetric(EstimatorMetric):
         tickets = torch.rand(len(z), generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
         tickets = to_device(tickets, z.device)
         self._chunks_seen += 1
+        self.seen = self.seen.to(z.device) + (len(z) if mask is None else mask.sum())
         self.result_dtype = cosines.dtype
         self._append(cosines, rows, tickets if mask is None else tickets.masked_fill(~mask, torch.inf))
         self._bound()
@@ -117,6 +120,7 @@ class _LabelledMetric(EstimatorMetric):
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         self.cosines = [chunk.detach() for chunk in self.cosines]
+        self.seen = self.seen + incoming_state["seen"].to(self.seen.device)
         for name in _LISTS:
             setattr(self, name, [*incoming_state[name], *getattr(self, name)])
             incoming_state[name] = []  # or it would keep alive the chunks that are about to be replaced
@@ -131,6 +135,7 @@ class _LabelledMetric(EstimatorMetric):
         if len(tickets) > self.max_positions:
             highest = tickets.kthvalue(self.max_positions).values.clamp(max=1).to(home)
             chunks = [chunk.at(chunk.tickets <= highest) for chunk in chunks]
+        self.seen = self._sum_over_ranks(self.seen.to(wire), dist_sync_fn, process_group or self.process_group).to(home)
         whole = joined(chunks)
         self._store([whole._replace(cosines=whole.cosines.float())], layout)
         for name in _LISTS:
@@ -147,8 +152,9 @@ class _LabelledMetric(EstimatorMetric):
         columns, tickets = torch.cat([chunk.labels for chunk in chunks]), torch.cat([chunk.tickets for chunk in chunks])
         rows = dict(zip(layout, columns.split(list(layout.values()), 1), strict=True))
         points = self.estimator.points_for(cosines[0].new_empty(0, self.dim))
-        in_order = len(tickets) < self.max_positions
-        return structure_of_cosines(cosines, points, rows, tickets.isfinite(), self.estimator, self.min_count, in_order)
+        is_text = tickets.isfinite()
+        is_whole = int(self.seen) <= int(is_text.sum())
+        return structure_of_cosines(cosines, points, rows, is_text, self.estimator, self.min_count, is_whole)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if f"{prefix}assignments" in state_dict:  # 0.1.0 kept these; their logs are the cosines, but for a constant
@@ -156,7 +162,10 @@ class _LabelledMetric(EstimatorMetric):
             logs = [p.clamp_min(torch.finfo(p.dtype).tiny).log() for p in state_dict.pop(f"{prefix}assignments")]
             state_dict[f"{prefix}cosines"] = [chunk if scale == math.inf else chunk / scale for chunk in logs]
             self.max_positions = self._signed_cap  # its default was higher, and none of its positions is to be lost
+            kept = sum(map(len, logs))
+            state_dict[f"{prefix}seen"] = torch.tensor([kept + 1 if kept >= self.max_positions else 0])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._chunks_seen += int(self.seen)  # so that no later batch repeats the saved ones' tickets
 
 
 def _rearranged(columns: Tensor, layout: Mapping[str, int], wanted: Mapping[str, int]) -> Tensor:

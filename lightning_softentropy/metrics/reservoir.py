@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
     labels: Tensor
     tickets: Tensor
 
-    def at(self, index: Tensor) -> "Chunk":
+    def at(self, index: Tensor | slice) -> "Chunk":
         return Chunk(*(tensor[index] for tensor in self))
 
 
@@ -41,18 +41,21 @@ def merged(chunks: list[Chunk], size: int) -> list[Chunk]:
 
 
 def lowest(chunks: list[Chunk], count: int) -> list[Chunk]:
-    """Keep the ``count`` positions with the lowest tickets. It empties ``chunks``.
+    """Keep the ``count`` positions with the lowest tickets, in their order. It empties ``chunks``.
 
-    The highest tickets so far are carried from each chunk to the next, and dropped at the end.
+    A kept position moves forward by no more than the number dropped, so each new chunk is read from a short window.
     """
-    excess = sum(len(chunk.tickets) for chunk in chunks) - count
+    sizes = [len(chunk.tickets) for chunk in chunks]
+    excess = sum(sizes) - count
     if excess <= 0:
         return chunks
+    kept = torch.cat([chunk.tickets for chunk in chunks]).argsort(stable=True)[:count].sort().values
     result: list[Chunk] = []
-    carried: list[Chunk] = []
-    while chunks:
-        both = joined([*carried, chunks.pop(0)])
-        order = both.tickets.argsort(descending=True, stable=True)
-        carried = [both.at(order[:excess])]
-        result.append(both.at(order[excess:].sort().values))
+    window, start, stop = chunks[0].at(slice(0)), 0, 0
+    for size in sizes:
+        stop += size
+        window = joined([window, chunks.pop(0)])
+        ready = max(stop - excess - start, 0)
+        result.append(window.at(kept[start : start + ready] - start))
+        window, start = window.at(slice(ready, None)), start + ready
     return result

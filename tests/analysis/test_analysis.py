@@ -105,12 +105,13 @@ def test_layers_that_share_a_metric_have_the_values_that_they_have_alone(order):
         assert_values(values, analyze(nn.Identity(), batches, layers=[int(name)], **options).layers[0])
 
 
-def test_tables_and_temporaries_together_stay_within_the_budget():
+@pytest.mark.parametrize("labels", [[], ["token", "bigram", "trigram", "next_token", "next_bigram", "next_trigram"]])
+def test_tables_and_temporaries_together_stay_within_the_budget(labels):
     ids = zipf((64, 256), 2000)
     batches = [(ids, contextual(ids, 32))]
     probe = Probe(
         runtime_of(nn.Identity()),
-        Settings(forward_fn=lambda _, batch: [batch[1]] * 2, subspace_dim=4, memory_budget=30_000_000),
+        Settings(forward_fn=lambda _, batch: [batch[1]] * 2, labels=labels, subspace_dim=4, memory_budget=30_000_000),
         lambda _: [],
         None,
     )
@@ -120,7 +121,7 @@ def test_tables_and_temporaries_together_stay_within_the_budget():
         measure()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-    assert 15_000_000 < peak <= 30_000_000 + batches[0][1].nbytes
+    assert 10_000_000 < peak <= 30_000_000 + batches[0][1].nbytes
 
 
 def test_reads_a_stream_once_and_no_further_than_asked():

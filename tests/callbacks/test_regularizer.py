@@ -1,5 +1,6 @@
 import copy
 import shutil
+from unittest import mock
 
 import lightning as L
 import peft
@@ -328,3 +329,26 @@ def test_reentrant_checkpointing_is_named():
     enable_checkpointing(module.model, {"use_reentrant": True})
     with pytest.raises(RuntimeError, match="reentrant checkpointing"):
         trainer(EntropyRegularizer(layers=["h.*.mlp"])).fit(module, loader())
+
+
+def test_the_monitor_does_not_advance_a_loss_that_the_module_does_not_hold():
+    spread = SoftEntropyLoss()
+
+    class BeforeTheHead(LM):
+        def training_step(self, batch):
+            z = self.model.states(batch["input_ids"])[-1]
+            return spread(z) + self.model.lm_head(z).square().mean()
+
+    trainer(StructureMonitor(num_tokens=64), max_steps=4, limit_val_batches=0).fit(
+        BeforeTheHead(zoo.NanoGPT()), loader()
+    )
+    assert spread.step == 4
+
+
+def test_resuming_a_run_of_the_first_release_names_its_term():
+    state = {"format": 1, "step": 3, "global_step": 3}
+    with mock.patch("lightning_softentropy.callbacks.regularizer._log") as log:
+        EntropyRegularizer(form="plain").load_state_dict(state)
+        assert not log.warning.called
+        EntropyRegularizer().load_state_dict(state)
+    assert 'form="plain"' in log.warning.call_args.args[0]

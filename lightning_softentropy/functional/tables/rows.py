@@ -15,7 +15,7 @@ from .chance import halves
 from .plan import Plan
 from .routes import FOLDS, Bags, Route
 
-BYTES_AT_WORK = 32  # of temporaries, for each number that is worked on at once
+BYTES_AT_WORK = 24  # of temporaries, for each number that is worked on at once
 DEFAULT_AT_ONCE = 2**23
 _IN_CACHE = 2**20
 
@@ -45,7 +45,9 @@ def accumulate(
     positions, _, num_points = cosines.shape
     if not positions:
         return
-    for tile in cosines.split(max(at_once(most, cosines.device) // (positions * num_points), 1), 1):
+    # A position needs four temporaries at a time, and a bag needs one beside its positions' values.
+    rows = max(positions, (positions + len(route.adjusted.rows)) // 3)
+    for tile in cosines.split(max(at_once(most, cosines.device) // (rows * num_points), 1), 1):
         stop = first_slice + tile.shape[1]
         slices = torch.arange(first_slice, stop, device=tile.device)
         values = softly_with_entropy(tile, scales[0])
