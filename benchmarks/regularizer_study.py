@@ -181,7 +181,7 @@ def run(args):
 
 def cost(args):
     """Print each term's time, forward and backward, at the study's size and at a BERT-base batch's."""
-    shapes = [(512, 128), (4096, 768), (16384, 2048)]
+    shapes = [(512, 128), (4096, 768), (8192, 2048)]
     terms = {name: make(0) for name, make in TERMS.items() if name != "none"}
 
     def step(term, z):

@@ -8,26 +8,23 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
 import pandas as pd
 from timing import table
 
 
 def run(args, tokens, megabytes):
-    """Return a new process's seconds, peak resident GiB, summary and per-layer values."""
+    """Return a new process's CPU seconds, peak resident GiB, summary and per-layer values."""
     with tempfile.TemporaryDirectory() as out:
         options = ["--data", args.data, "--out", out, "--num-tokens", str(tokens), "--memory-budget", str(megabytes)]
-        start = time.perf_counter()
         process = subprocess.Popen(
             [sys.executable, "-m", "lightning_softentropy.cli", "analyze", args.model, *options], stdout=sys.stderr
         )
         _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
         if status or pd.read_csv(f"{out}/models.csv")["positions"][0] < tokens:
             raise SystemExit(f"The analysis failed, or {args.data} has fewer than {tokens:,} tokens.")
         values = [pd.read_csv(f"{out}/{name}.csv").filter(regex="/|entropy") for name in ("summary", "layers")]
-        return seconds, usage.ru_maxrss / 2**20, *values
+        return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, *values
 
 
 if __name__ == "__main__":
@@ -35,11 +32,11 @@ if __name__ == "__main__":
     parser.add_argument("--data", required=True)
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
     parser.add_argument("--tokens", type=int, nargs="+", default=[260_000, 2_600_000])
-    parser.add_argument("--budgets", type=int, nargs="*", default=[1000, 150], help="MB, to compare with no budget")
+    parser.add_argument("--budgets", type=int, nargs="*", default=[150], help="MB, to compare with no budget")
     args = parser.parse_args()
 
     runs = {(tokens, 1000): run(args, tokens, 1000) for tokens in args.tokens}
-    row = table("Tokens", "Time", "Peak resident memory")
+    row = table("Tokens", "CPU time", "Peak resident memory")
     for (tokens, _), (seconds, memory, *_) in runs.items():
         row(f"{tokens:,}", f"{seconds:.0f} s", f"{memory:.2f} GiB")
     if args.budgets:
