@@ -22,7 +22,6 @@ from sklearn.cluster import KMeans
 
 from lightning_softentropy import functional as F
 from lightning_softentropy.reporting.statistics import spearman
-from lightning_softentropy.reporting.studies import save_figure
 
 BINS = 50
 Estimator = Callable[[torch.Tensor], float]  # (samples, dim) -> entropy in nats
@@ -134,7 +133,8 @@ def main() -> None:
 
     shown = ("soft", "Euclidean", "bins per dimension")
     estimates = {name: [estimators[name](z) / math.log(BINS) for z, _ in sources] for name in shown}
-    save_figure(draw(by_size, [truth for _, truth in sources], estimates), args.out / "estimators.png")
+    args.out.mkdir(parents=True, exist_ok=True)
+    draw(by_size, [truth for _, truth in sources], estimates).savefig(args.out / "estimators.png", dpi=100)
     for name, table in {"estimators": by_size, "estimator_options": by_option.drop(columns="error")}.items():
         table.to_csv(args.out / f"{name}.csv", index=False)
         print(table.to_string(index=False, float_format="{:.3f}".format), end="\n\n")

@@ -19,7 +19,6 @@ from lightning_softentropy.cli.io.batching import make_batches
 from lightning_softentropy.cli.io.corpora import read_corpus
 from lightning_softentropy.cli.io.models import find_models, load_model, load_tokenizer
 from lightning_softentropy.reporting.statistics import spearman
-from lightning_softentropy.reporting.studies import save_figure
 
 KEYS = {
     "disentanglement/pos": "layers",
@@ -77,7 +76,8 @@ def main() -> None:
     table = table.join(pd.DataFrame(report.layer_stderr).reindex(columns=list(KEYS)).add_suffix(" stderr"))
     table["accuracy"] = probe_accuracies(model, batches, list(table.index))
 
-    save_figure(draw(table), args.out / "probe.png")
+    args.out.mkdir(parents=True, exist_ok=True)
+    draw(table).savefig(args.out / "probe.png", dpi=100)
     table.to_csv(args.out / "probe.csv")
     print(table[["accuracy", *KEYS]].rename(columns=KEYS).to_string(float_format="{:.3f}".format))
     for key, name in KEYS.items():

@@ -53,7 +53,7 @@ def analyze(
     accelerator: Annotated[str, Option(help="auto, cpu, cuda or mps.")] = "auto",
     devices: Annotated[int, Option(min=1, help="Processes that share each model's text, one a device.")] = 1,
     batch_tokens: Annotated[int, Option(min=1, help="Positions in a batch.")] = 4096,
-    memory_budget: Annotated[int, Option(min=1, help="Megabytes for the label tables.")] = 1000,
+    memory_budget: Annotated[int, Option(min=1, help="Megabytes for the label tables and their temporaries.")] = 1000,
     figures: Annotated[bool, Option(help="Draw the figures, which takes a few seconds.")] = True,
     allow_pickle: Annotated[bool, Option("--allow-pickle", help="Unpickle any object in a checkpoint.")] = False,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run a model's own code.")] = False,

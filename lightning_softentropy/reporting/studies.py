@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -21,12 +20,6 @@ _RHO = "\N{GREEK SMALL LETTER RHO}"
 _MARKERS = "os^Dv<>PX"
 _OTHER_COLORS = ("tab:purple", "tab:brown", "tab:pink", "tab:olive", "tab:cyan")
 _MOST_TICKS = 7
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    """Write a PNG file, making its folder if need be."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
 
 
 def curves_figure(

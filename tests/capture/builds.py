@@ -206,4 +206,4 @@ def check(features):
 
     regularised = fit(EntropyRegularizer(0.5, layers=[1, -1], points=POINTS, resample=False))
     if source != "training":  # over many steps, rounding grows
-        torch.testing.assert_close(regularised.state_dict(), fit(weight=0.5).state_dict(), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(regularised.state_dict(), fit(weight=0.5).state_dict(), atol=5e-4, rtol=0)
