@@ -189,10 +189,10 @@ def check(features):
     loader, ids, keep = data(features)
     source = features["source"]
 
-    def fit(*callbacks, weight=0.0):
+    def fit(*callbacks, weight=0.0, **options):
         module = Module(features, weight)
         steps = len(loader) if source == "training" else 3
-        trainer(*callbacks, max_steps=steps).fit(module, loader, loader if source == "validation" else None)
+        trainer(*callbacks, max_steps=steps, **options).fit(module, loader, loader if source == "validation" else None)
         return module
 
     size = int(keep.sum()) if source == "training" else 16384
@@ -204,6 +204,7 @@ def check(features):
     for got, wanted in zip(monitor.last.layers, zoo.expected(states, ids, keep), strict=True):
         assert_values(got, wanted, 1e-4)
 
-    regularised = fit(EntropyRegularizer(0.5, layers=[1, -1], points=POINTS, resample=False))
+    exact = {"precision": "64-true"}  # at scale 100, a few steps can multiply float32's rounding by thousands
+    regularised = fit(EntropyRegularizer(0.5, layers=[1, -1], points=POINTS, resample=False), **exact)
     if source != "training":  # over many steps, rounding grows
-        torch.testing.assert_close(regularised.state_dict(), fit(weight=0.5).state_dict(), atol=5e-4, rtol=0)
+        torch.testing.assert_close(regularised.state_dict(), fit(weight=0.5, **exact).state_dict(), atol=1e-4, rtol=0)
