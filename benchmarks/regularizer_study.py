@@ -51,15 +51,14 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "GPT 128, short": Setting(
-        gpt, "--steps 500 --batch-size 8", "GPT 128, short", (("plain soft entropy", 0.1), (OURS, -0.1))
+        gpt, "--steps 500 --batch-size 8", "GPT 128, short", (("plain soft entropy", 0.1), (OURS, -0.01), (OURS, -0.1))
     ),
     "BERT 128, short": Setting(bert, "--steps 500 --batch-size 32", "GPT 128, short"),
     "GPT 512, short": Setting(gpt, f"{WIDE} --steps 400 --batch-size 8 --lr 1e-3", "GPT 512, short"),
     "BERT 512, short": Setting(bert, f"{WIDE} --steps 400 --batch-size 32 --lr 5e-4", "GPT 512, short"),
-    "GPT 128, full": Setting(gpt, "", "GPT 128, short"),
+    "GPT 128, full": Setting(gpt, "", None),
     "BERT 128, full": Setting(bert, "", None),
     "GPT 512, full": Setting(gpt, f"{WIDE} --steps 2000 --batch-size 8 --lr 1e-3", None),
-    "BERT 512, full": Setting(bert, f"{WIDE} --steps 2000 --batch-size 32 --lr 5e-4", None),
     "collapsing BERT": Setting(bert, "--steps 500 --batch-size 32 --lr 4e-3", "collapsing BERT"),
 }
 GRIDS = {"GPT 128, short": GRID, "GPT 512, short": GRID, "collapsing BERT": RESCUE_GRID}
